@@ -25,8 +25,8 @@ _STEPPING = ("optimizer", "step_size", "schedule")
 _OWN_OPTIONS = {
     "gm-fedreinforce": _STEPPING,
     "certified": ("constants", "delta", "budget"),
-    "fedpg-br": (*_STEPPING, "server_episodes"),
-    "byzpg": (*_STEPPING, "server_episodes", "refresh"),
+    "fedpg-br": (*_STEPPING, "server_episodes", "importance", "ratio_limit"),
+    "byzpg": (*_STEPPING, "server_episodes", "importance", "refresh"),
     "ensemble": (*_STEPPING, "groups"),
 }
 
@@ -98,6 +98,12 @@ class Options(Checked):
         None, ge=1, le=10**15, description="certified: most episodes per agent (default: by agents and horizon)"
     )
     server_episodes: Episodes = Field(4, description="fedpg-br, byzpg: the server's own episodes for each of its steps")
+    importance: Literal["episode", "step"] = Field(
+        "episode", description="fedpg-br, byzpg: one importance weight for each episode, or for each step"
+    )
+    ratio_limit: Real = Field(
+        0.0, ge=0, description="fedpg-br: end a round's steps once the mean weight is this far from 1; 0 never does"
+    )
     refresh: Real = Field(0.2, ge=0.001, le=1, description="byzpg: the chance that a step asks the agents again")
     groups: Whole = Field(5, ge=1, le=1000, description="ensemble: the groups of agents, which train a policy each")
 

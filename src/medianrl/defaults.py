@@ -6,20 +6,13 @@ from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
 from medianrl.errors import InputError, NotApplicable
 from medianrl.policies.policy import Policy
+from medianrl.server.rival_defaults import PUBLISHED
 
 _SCALED_CLIP, _CERTIFIED_CLIP = 10.0, 1.0
 # A certified run's default budget allows about this many steps: some minutes' worth at most.
 _COMPILED_STEPS, _PYTHON_STEPS = 5_000_000_000, 20_000_000
 
 _WITH_CRITIC = ("gm-fedreinforce", "ensemble")
-# The rivals run as their papers set them up for CartPole.
-_PLAIN = {"momentum": 0.0, "scale_observations": False, "optimizer": "adam", "schedule": "constant"}
-_RIVAL = _PLAIN | {"estimator": "per-episode", "baseline": False, "gamma": 0.999}
-_PUBLISHED: dict[str, dict[str, object]] = {
-    "fedpg-br": _RIVAL | {"episodes": 16, "step_size": 1e-3, "aggregator": "fedpg-filter"},
-    "byzpg": _RIVAL | {"episodes": 50, "step_size": 5e-4},
-    "ensemble": _RIVAL | {"episodes": 16, "step_size": 1e-3},
-}
 
 
 def resolve(options: Options, task: Task, given: Policy | None) -> Options:
@@ -28,7 +21,7 @@ def resolve(options: Options, task: Task, given: Policy | None) -> Options:
             raise InputError(f"{name}: is an option of the algorithm {algorithm}, not of {options.algorithm}")
     if options.algorithm == "ensemble" and options.groups > options.agents:
         raise NotApplicable(f"groups: {options.groups} is more than the {options.agents} agents")
-    options = options.with_defaults(**_PUBLISHED.get(options.algorithm, {}))
+    options = options.with_defaults(**PUBLISHED.get(options.algorithm, {}))
     if options.critic and (options.estimator != "standardised" or options.algorithm not in _WITH_CRITIC):
         raise InputError(f"critic: needs the estimator standardised, and the algorithm {' or '.join(_WITH_CRITIC)}")
     if options.critic:
