@@ -198,6 +198,7 @@ def test_an_environments_own_vector_version_is_used_and_agrees(monkeypatch):
     ("result", "message"),
     [
         (lambda: ([np.nan], 1, False, False, {}), "an observation holds a NaN"),
+        (lambda: (np.array([1e39]), 1, True, False, {}), "an observation holds a NaN or an infinity"),
         (lambda: ([0], np.inf, True, False, {}), "a reward is a NaN or an infinity"),
         (lambda: 1 / 0, "ZeroDivisionError: division by zero (test_gym.py, line "),
         (lambda: ([0], 1, True, {}), "ValueError: not enough values"),

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from medianrl.arrays import Floats, Singles
+from medianrl.arrays import Floats
+
+_LARGEST = float(np.finfo(np.float32).max)  # the policy runs in float32
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,14 @@ class Layout:
         """Whether an observation is its own row."""
         return not self.parts[0].path and len(self.parts[0].shape) < 2
 
-    def flatten(self, observation: Any, batch: tuple[int, ...] = ()) -> Singles:
+    def flatten(self, observation: Any, batch: tuple[int, ...] = ()) -> Floats:
         """The row of an observation, or the rows of a `batch` of them as a vector environment gives them."""
         pieces = [np.reshape(part.within(observation), (*batch, part.size)) for part in self.parts]
-        return np.concatenate(pieces, axis=-1, dtype=np.float32)
+        return np.concatenate(pieces, axis=-1, dtype=np.float64)
 
-    def fault(self, rows: Singles) -> str | None:
+    def fault(self, rows: Floats) -> str | None:
         """Why these rows are no observations, if they are not."""
-        if not np.isfinite(rows).all():
+        if not (abs(rows) <= _LARGEST).all():
             return "holds a NaN or an infinity"
         place = 0
         for part in self.parts:

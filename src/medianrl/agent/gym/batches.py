@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from medianrl.arrays import Floats, Singles
+from medianrl.arrays import Floats
 from medianrl.envs.gym import close_env
 from medianrl.envs.task import Task
 
@@ -21,7 +21,7 @@ class Instances:
         self._task, self._envs, self._make, self.width = task, [first], make, width
         self._flatten = None if task.observations.is_flat else task.observations.flatten
 
-    def reset(self, seeds: list[int], rows: Singles) -> None:
+    def reset(self, seeds: list[int], rows: Floats) -> None:
         while len(self._envs) < len(seeds):
             self._envs.append(self._make())
         for lane, (env, seed) in enumerate(zip(self._envs, seeds, strict=False)):
@@ -30,7 +30,7 @@ class Instances:
                 raise TypeError("reset must return (observation, info)")
             rows[lane] = self._task.observations.flatten(result[0])
 
-    def step(self, actions: Any, live: list[int], rows: Singles, rewards: Floats) -> list[int]:
+    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats) -> list[int]:
         """Write the observations and `rewards[lane, 0]` of the `live` lanes, and return those that go on."""
         envs, flatten, going = self._envs, self._flatten, []
         actions = self._task.actions.one_by_one(actions)
@@ -54,10 +54,10 @@ class Vector:
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._needs_reset = mode in (AutoresetMode.DISABLED, AutoresetMode.DISABLED.value)
 
-    def reset(self, seeds: list[int], rows: Singles) -> None:
+    def reset(self, seeds: list[int], rows: Floats) -> None:
         rows[:] = self._flatten(self._env.reset(seed=seeds[0])[0], (self.width,))[: len(rows)]
 
-    def step(self, actions: Any, live: list[int], rows: Singles, rewards: Floats) -> list[int]:
+    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats) -> list[int]:
         if len(actions) < self.width:
             actions = actions[np.arange(self.width) % len(actions)]
         observations, earned, terminated, truncated, _ = self._env.step(actions)

@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 
 from medianrl.agent.gym.batches import Instances, Vector
 from medianrl.agent.jobs import Job
-from medianrl.arrays import Floats, Ints, Singles
+from medianrl.arrays import Floats, Ints
 from medianrl.engine.noise import episode_keys
 from medianrl.envs.gym import GymTask
 from medianrl.plugins import cause
@@ -28,13 +28,13 @@ class Wave(NamedTuple):
     lengths: Ints
     rewards: Floats
     """[step, episode], zero after an episode's end."""
-    observations: Singles
+    observations: Floats
     """[step, episode, number]; no steps unless the job has an estimator."""
     failure: str | None = None
 
 
 def failed(count: int, failure: str) -> Wave:
-    return Wave(np.zeros(count, np.int64), np.zeros((0, count)), np.zeros((0, count, 0), np.float32), failure)
+    return Wave(np.zeros(count, np.int64), np.zeros((0, count)), np.zeros((0, count, 0)), failure)
 
 
 def _located(error: Exception) -> str:
@@ -79,7 +79,7 @@ class Player:
 
     def _play_wave(self, job: Job, batch: Instances | Vector, keys: Any) -> Wave:
         task, count = self._task, keys.shape[1]
-        actor, rows = open_actor(job.network, keys, job.mode), np.zeros((count, task.observations.size), np.float32)
+        actor, rows = open_actor(job.network, keys, job.mode), np.zeros((count, task.observations.size))
         live, lengths, seen, failure = list(range(count)), np.zeros(count, np.int64), [], None
         earned: list[Floats] = []
         try:
@@ -98,10 +98,10 @@ class Player:
         except Exception as error:
             failure = _located(error)
         lengths[live] = len(earned)
-        wave = Wave(lengths, np.reshape(earned, (-1, count)), np.array(seen, np.float32).reshape(-1, *rows.shape))
+        wave = Wave(lengths, np.reshape(earned, (-1, count)), np.reshape(seen, (-1, *rows.shape)))
         return wave._replace(failure=failure or self._fault(wave, rows))
 
-    def _fault(self, wave: Wave, last_rows: Singles) -> str | None:
+    def _fault(self, wave: Wave, last_rows: Floats) -> str | None:
         if fault := self._task.observations.fault(last_rows) or self._task.observations.fault(wave.observations):
             return f"an observation {fault}"
         if not (abs(wave.rewards) < 1e38).all():
