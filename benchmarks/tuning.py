@@ -2,43 +2,64 @@
 
 python benchmarks/tuning.py gm-fedreinforce|fedpg-br|byzpg
 
-It prints its best, which the presets start from. Each of 150 settings runs on seeds 100 to 104, and the best 10 again
-on 105 to 124. The score is the mean log of the episodes that `episodes.py` counts, capped at 1,000.
+It prints its best, which the presets start from. The score is the mean log of the greedy and the sampled policy's
+counts, from `episodes.py`. Each stage runs the best settings so far on new seeds, from 100 on.
 """
 
 import random
 import sys
 
 import numpy as np
-from episodes import episodes_needed
+from episodes import measure
 
-MOST = 1000
+BUDGET = 1000
+# Settings, seeds, and the episodes after which a run is stopped. A count that is missing then is taken as twice that.
+STAGES = [
+    (500, range(100, 102), 100),
+    (80, range(102, 106), 150),
+    (20, range(106, 116), 200),
+    (5, range(116, 146), 500),
+]
 SHARED = {
     "step_size": [0.003, 0.005, 0.01, 0.015, 0.02, 0.03],
     "gamma": [0.98, 0.99, 0.999],
     "scale_observations": [True, False],
     "schedule": ["constant", "linear"],
+    "episodes": [1, 2, 4],
 }
-RIVALS = SHARED | {"episodes": [1, 2, 4, 16], "server_episodes": [1, 2, 4, 8]}
+RIVALS = SHARED | {
+    "server_episodes": [1, 2, 4, 8],
+    "estimator": ["per-episode", "standardised", "gpomdp"],
+    "baseline": [False, True],
+    "importance": ["episode", "step"],
+}
 SPACES = {
-    "gm-fedreinforce": SHARED
-    | {"episodes": [1, 2, 4], "momentum": [0, 0.5, 0.8], "critic": [0, 32, 64], "optimizer": ["rmsprop", "shampoo"]},
-    "fedpg-br": RIVALS | {"aggregator": [f"fedpg-filter(sigma={sigma})" for sigma in (0.03, 0.06, 0.12, 0.25)]},
-    "byzpg": RIVALS | {"refresh": [0.2, 0.5, 0.8]},
+    "gm-fedreinforce": SHARED | {"momentum": [0, 0.5, 0.8], "critic": [0, 32, 64], "optimizer": ["rmsprop", "shampoo"]},
+    "fedpg-br": RIVALS | {"ratio_limit": [0, 0.005, 0.05], "sigma": [0.03, 0.06, 0.12, 0.25, 0.5]},
+    "byzpg": RIVALS | {"refresh": [0.2, 0.5, 0.8, 0.95], "pre_aggregation": [[], ["nearest-neighbour-mixing"]]},
 }
+# The filter's sigma must suit the gradients, which the other estimators make about this many times as long.
+LENGTHS = {"per-episode": 1, "standardised": 100, "gpomdp": 2000}
 
 
-def score(setting, seeds):
-    options = setting | {"rounds": MOST // setting["episodes"], "workers": 1}
-    return np.log([min(episodes_needed(475, most=MOST, seed=seed, **options), MOST) for seed in seeds]).mean()
+def draw(algorithm, rng):
+    setting = {"algorithm": algorithm} | {name: rng.choice(values) for name, values in SPACES[algorithm].items()}
+    if sigma := setting.pop("sigma", None):
+        setting["aggregator"] = f"fedpg-filter(sigma={sigma * LENGTHS[setting['estimator']]:g})"
+    return setting | {"rounds": BUDGET // setting["episodes"]}
+
+
+def score(setting, seeds, most):
+    counts = [list(measure(475, most=most, seed=seed, workers=1, **setting)[0].values()) for seed in seeds]
+    return np.log(np.minimum(counts, 2 * most)).mean()
 
 
 if __name__ == "__main__":
-    algorithm, rng = sys.argv[1], random.Random(0)
-    settings = [
-        {"algorithm": algorithm} | {name: rng.choice(values) for name, values in SPACES[algorithm].items()}
-        for _ in range(150)
-    ]
-    best = sorted(settings, key=lambda setting: score(setting, range(100, 105)))[:10]
-    for mean, index in sorted((score(setting, range(105, 125)), index) for index, setting in enumerate(best)):
-        print(f"{np.exp(mean):.0f} episodes: {best[index]}")
+    rng = random.Random(0)
+    settings = [draw(sys.argv[1], rng) for _ in range(STAGES[0][0])]
+    for count, seeds, most in STAGES:
+        scores = [score(setting, seeds, most) for setting in settings[:count]]
+        settings = [settings[index] for index in np.argsort(scores, kind="stable")]
+        print(f"The best of {count}, on seeds {seeds[0]} to {seeds[-1]}:")
+        for mean, setting in zip(sorted(scores)[:10], settings, strict=False):
+            print(f"{np.exp(mean):.0f} episodes: {setting}", flush=True)

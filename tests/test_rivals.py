@@ -43,31 +43,35 @@ class Recorder(gymnasium.Env):
 
 
 @pytest.mark.parametrize("actions", [spaces.MultiDiscrete([3, 2]), spaces.Box(-np.inf, np.inf, (2,))])
-def test_the_servers_correction_matches_finite_differences(actions):
+@pytest.mark.parametrize("per_step", [False, True])
+def test_the_servers_correction_matches_finite_differences(actions, per_step):
     episodes, rng = [], np.random.default_rng(0)
     options = {"algorithm": "byzpg", "hidden": (5,), "horizon": 12, "estimator": "reinforce", "gamma": 1}
     with make_plan(Options(env=lambda: Recorder(actions, episodes), **options)) as plan:
         shape = plan.policy.architecture
         earlier = rng.normal(0, 0.3, shape.size)
         now = earlier + rng.normal(0, 0.05, shape.size)
-        correction, steps = plan.server_sampler(Request(1, now, plan.policy.scaling, range(20)), earlier)
+        request = Request(1, now, plan.policy.scaling, range(130))  # two groups
+        correction, mean_weight, steps = plan.server_sampler(request, earlier, per_step)
     episodes = [list(map(np.array, zip(*episode, strict=True))) for episode in episodes if episode]
 
     def log_chance(params, seen, taken):
         out = outputs(shape, params, seen)
         if isinstance(actions, spaces.Box):
-            return stats.norm.logpdf(taken, out, np.exp(params[-2:])).sum()
+            return stats.norm.logpdf(taken, out, np.exp(params[-2:])).sum(axis=1)
         heads = zip(np.hsplit(out, [3]), taken.T.astype(int), strict=True)
-        return sum(special.log_softmax(head, 1)[np.arange(len(own)), own].sum() for head, own in heads)
+        return sum(special.log_softmax(head, 1)[np.arange(len(own)), own] for head, own in heads)
 
     def score(params, *episode):
         nudges = 1e-6 * np.eye(len(params))
         return np.array([log_chance(params + h, *episode) - log_chance(params - h, *episode) for h in nudges]) / 2e-6
 
-    terms = [
-        rewards.sum() * (score(now, *e) - np.exp(log_chance(earlier, *e) - log_chance(now, *e)) * score(earlier, *e))
-        for *e, rewards in episodes
-    ]
+    terms, weights = [], []
+    for *episode, rewards in episodes:
+        log_ratios = log_chance(earlier, *episode) - log_chance(now, *episode)
+        weights.append(np.exp(log_ratios if per_step else [log_ratios.sum()]))
+        terms.append(rewards.sum() * (score(now, *episode) - weights[-1] * score(earlier, *episode)).sum(axis=1))
+    assert mean_weight == pytest.approx(np.concatenate(weights).mean(), abs=1e-5)
     assert steps == sum(len(rewards) for *_, rewards in episodes)
     assert_allclose(correction, np.mean(terms, axis=0), atol=2e-4)
 
@@ -76,7 +80,7 @@ def test_the_correction_estimates_the_exact_change_of_gradient():
     options = Options(env="two-state", algorithm="fedpg-br", estimator="gpomdp", gamma=0.9)
     earlier, now = np.array([0.3, -0.2, 0.1, 0.4]), np.array([0.0, 0.3, -0.6, 0.9])
     with make_plan(options) as plan:
-        correction, _ = plan.server_sampler(Request(1, now, plan.policy.scaling, range(400_000)), earlier)
+        correction, *_ = plan.server_sampler(Request(1, now, plan.policy.scaling, range(400_000)), earlier, False)
         change = plan.task.mdp.exact_gradient(now) - plan.task.mdp.exact_gradient(earlier)
     assert abs(change).max() > 0.05
     assert_allclose(correction, change, atol=0.005)
@@ -87,7 +91,7 @@ def test_the_servers_steps_follow_the_published_recursion(algorithm, mean_steps)
     """With g(x) = -x sampled exactly, either correction makes every step an exact gradient step."""
     options = Options(algorithm=algorithm, hidden=(), optimizer="sgd", step_size=0.1, agents=3)
     with make_plan(options) as plan:
-        server = replace(plan.server, sample=lambda request, earlier: (earlier - request.params, 7))
+        server = replace(plan.server, sample=lambda request, earlier, per_step: (earlier - request.params, 1.0, 7))
         counts = []
         for round in range(1, 301):
             state = server.start(np.ones(10), plan.policy.scaling)._replace(round=round)
@@ -97,6 +101,34 @@ def test_the_servers_steps_follow_the_published_recursion(algorithm, mean_steps)
             assert_allclose(update.state.params, 0.9 ** counts[-1])
             assert update.figures["server_steps"] == 7 * (counts[-1] - 1)
     assert np.mean(counts) == pytest.approx(mean_steps, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("options", "weight", "per_step", "played", "taken"),
+    [
+        ({}, 1.006, True, 2, 2),
+        ({}, 0.994, True, 2, 2),
+        ({}, 1.004, True, 5, 6),
+        ({"importance": "episode", "ratio_limit": 0}, 9.0, False, 5, 6),
+    ],
+)
+def test_fedpg_br_ends_a_round_when_the_mean_weight_strays(options, weight, per_step, played, taken):
+    """The batch that strays is counted, and no step follows from it. This seed draws six steps."""
+    asked = []
+
+    def sample(request, earlier, per_step):
+        asked.append(per_step)
+        return earlier - request.params, weight if len(asked) > 1 else 1.0, 7
+
+    options = Options(algorithm="fedpg-br", hidden=(), optimizer="sgd", step_size=0.1, agents=3, seed=3, **options)
+    with make_plan(options) as plan:
+        server = replace(plan.server, sample=sample)
+        state = server.start(np.ones(10), plan.policy.scaling)
+        report = {"round": 1, "gradient": -state.params, "mean_return": 0.0}
+        update = server.update(state, admit(dict.fromkeys(range(3), report), server.request(state), 3))
+    assert asked == [per_step] * played
+    assert update.figures["server_episodes"] == 4 * played
+    assert_allclose(update.state.params, 0.9**taken)
 
 
 def test_the_filter_follows_its_definition():
@@ -120,9 +152,9 @@ def test_a_rivals_server_episodes_are_counted():
     assert_array_equal(metrics["episodes"], 5 * metrics["round"] + np.ceil(metrics["server_episodes"] / 10))
 
 
-@pytest.mark.parametrize("algorithm", RIVALS)
-def test_a_rival_learns_under_attack(algorithm):
-    options = {"agents": 30, "byzantine": 3, "episodes": 8, "rounds": 120, "step_size": 0.003, "gamma": 0.99}
+@pytest.mark.parametrize(("algorithm", "step_size"), [("fedpg-br", 0.003), ("byzpg", 0.001), ("ensemble", 0.003)])
+def test_a_rival_learns_under_attack(algorithm, step_size):
+    options = {"agents": 30, "byzantine": 3, "episodes": 8, "rounds": 120, "step_size": step_size, "gamma": 0.99}
     assert medianrl.train(algorithm=algorithm, target_return=400, **options).evaluate(30).mean() > 300
 
 

@@ -33,7 +33,7 @@ class Differentiator:
         sum_gradients(job.network, estimator, groups, tape, rewards, lengths, *scratch, sums)
         if job.earlier:
             rescore(job.network, job.earlier, tape, lengths)
-            sums -= self.sums(job._replace(network=job.earlier, earlier=None), groups, tape, rewards, lengths)
+            sums -= self.sums(job._replace(network=job.earlier.network, earlier=None), groups, tape, rewards, lengths)
         return sums if equations is None else np.hstack([sums, equations])
 
 

@@ -1,5 +1,7 @@
 """Scoring recorded episodes under an earlier policy, for the rivals' variance reduction."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from medianrl.agent.tape import find_places
@@ -10,8 +12,16 @@ from medianrl.policies.network import Network
 from medianrl.policies.passes import forward
 
 
-def rescore(network: Network, earlier: Network, tape: Singles, lengths: Ints) -> None:
-    """Turn `network`'s tape into `earlier`'s for the same actions, each score times its episode's importance weight."""
+class Earlier(NamedTuple):
+    network: Network
+    per_step: bool
+    """Whether a score's importance weight is that of its own action, or of its whole episode."""
+    weights: list[Floats]
+    """`rescore` appends those that it used."""
+
+
+def rescore(network: Network, earlier: Earlier, tape: Singles, lengths: Ints) -> None:
+    """Turn `network`'s tape into `earlier`'s for the same actions, each score times its importance weight."""
     live, columns, width = find_places(lengths)
     tiles, first = width // WIDTH, network.layers[-1, 3]
     outputs = tape[: width * network.rows].reshape(tiles, -1, WIDTH)[:, first : first + network.layers[-1, 1]]
@@ -19,7 +29,7 @@ def rescore(network: Network, earlier: Network, tape: Singles, lengths: Ints) ->
     scores = outputs[tile, :, lane].astype(np.float64)
     _forward(network, tape, tiles)
     now = outputs[tile, :, lane].astype(np.float64)
-    _forward(earlier, tape, tiles)
+    _forward(earlier.network, tape, tiles)
     then = outputs[tile, :, lane].astype(np.float64)
 
     with np.errstate(all="ignore"):  # the server takes no step that is not finite
@@ -29,8 +39,9 @@ def rescore(network: Network, earlier: Network, tape: Singles, lengths: Ints) ->
             scores, log_ratios = np.hstack([head[0] for head in heads]), sum(head[1] for head in heads)
         else:
             scores, log_ratios = _gaussian(scores, now, then)
-        episodes = live.nonzero()[1]
-        outputs[tile, :, lane] = scores * np.exp(np.bincount(episodes, log_ratios))[episodes, None]
+        owners = np.arange(len(scores)) if earlier.per_step else live.nonzero()[1]
+        earlier.weights.append(weights := np.exp(np.bincount(owners, log_ratios)))
+        outputs[tile, :, lane] = scores * weights[owners, None]
 
 
 @kernel

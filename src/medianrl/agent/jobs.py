@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from medianrl.agent.estimators import Estimator
+from medianrl.agent.importance import Earlier
 from medianrl.arrays import Floats, Ints
 from medianrl.policies.distributions import SAMPLED
 from medianrl.policies.network import Network
@@ -32,7 +33,7 @@ class Job(NamedTuple):
     """Without one, nothing is recorded and there are no sums."""
     measured: int = 0
     """How many of an observation's numbers to take moments of: none or all."""
-    earlier: Network | None = None
+    earlier: Earlier | None = None
     """If given, its importance-weighted gradient on the same episodes is taken off the sums."""
     critics: Critics | None = None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from medianrl.agent.critic import equations_size, refit
 from medianrl.agent.estimators import NAMES, Estimator
+from medianrl.agent.importance import Earlier
 from medianrl.agent.jobs import Critics, Job, Simulator
 from medianrl.agent.momentum import smooth
 from medianrl.arrays import Floats, Ints, State
@@ -101,11 +102,15 @@ class Learner:
             job = job._replace(critics=Critics(critics, self.trace, self.horizon))
         return self._gather(simulator, job)
 
-    def correction(self, simulator: Simulator, request: Request, earlier: Floats) -> Experience:
-        """A server's own episodes: their gradient, less their importance-weighted gradient at `earlier`."""
+    def correction(
+        self, simulator: Simulator, request: Request, earlier: Floats, per_step: bool
+    ) -> tuple[Experience, list[Floats]]:
+        """A server's own episodes: their gradient less their importance-weighted one at `earlier`, and the weights."""
         now, then = (self._packing.network(params, request.scaling) for params in (request.params, earlier))
         stream, agents = self._stream("server", request), np.zeros(1, np.int64)
-        return self._gather(simulator, Job(now, stream, agents, request.episodes, SAMPLED, self.estimator, 0, then))
+        weights: list[Floats] = []
+        job = Job(now, stream, agents, request.episodes, SAMPLED, self.estimator, 0, Earlier(then, per_step, weights))
+        return self._gather(simulator, job), weights
 
     def _stream(self, purpose: str, request: Request) -> int:
         return stream_key(self.seed, purpose, request.round)

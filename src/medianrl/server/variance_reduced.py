@@ -14,8 +14,11 @@ from medianrl.server.algorithm import ServerState, Update
 from medianrl.server.fedreinforce import FedReinforce
 from medianrl.streams import generator
 
-Sampling = Callable[[Request, Floats], tuple[Floats, int]]
-"""Plays the request's episodes. Gives g(its parameters) - w g(the earlier ones), and the steps taken."""
+Sampling = Callable[[Request, Floats, bool], tuple[Floats, float, int]]
+"""Plays the request's episodes. Gives g(its parameters) - w g(the earlier ones), the mean of w, and the steps taken.
+
+The flag asks for a weight w for each step instead of each episode.
+"""
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,14 @@ class _VarianceReduced(FedReinforce):
         state, step_size = self.step(state, base)
         for index in range(draws.geometric(self.last_step_chance(state.round)) - 1):
             request = Request(state.round, state.params, state.scaling, range(index * count, (index + 1) * count))
-            correction, steps = self.sample(request, earlier)
+            correction, mean_weight, steps = self.sample(request, earlier, self.options.importance == "step")
+            state = state._replace(memory=state.memory | {"sampled": state.memory["sampled"] + (count, steps)})
+            if 0 < self.options.ratio_limit < abs(mean_weight - 1):
+                break
             gradient = base + correction
             if self.recursive:
                 earlier, base = state.params, gradient
-            counted = state.memory | {"sampled": state.memory["sampled"] + (count, steps)}
-            state, _ = self.step(state._replace(memory=counted), gradient)
+            state, _ = self.step(state, gradient)
         return state, step_size
 
 
