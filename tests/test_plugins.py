@@ -108,10 +108,11 @@ def test_python_objects_must_be_given_again(cli):
 
 def test_no_code_runs_from_a_run_folder(trained, cli, monkeypatch):
     folder = shutil.copytree(trained.options.out, Path("theirs").absolute())
+    stored = (folder / "options.toml").read_text()
     (folder / "planted.py").write_text("open(__file__ + '.ran', 'w').close()")
     for where, module in [(folder.parent, "planted"), (folder.parent, "theirs.planted"), (folder, "planted")]:
         monkeypatch.chdir(where)
-        (folder / "options.toml").write_text(f"env = '{module}:make'")
+        (folder / "options.toml").write_text(stored.replace("CartPole-v1", f"{module}:make"))
         np.testing.assert_array_equal(medianrl.load_run(folder).params, medianrl.load_policy(folder).params)
         assert cli("evaluate", folder)[0] == 2
     assert not list(folder.glob("*.ran"))

@@ -158,7 +158,7 @@ def flip(content, index):
         ("checkpoint.safetensors", lambda content: content[:-9], "cannot be read.* start from its policy, with init"),
         ("checkpoint.safetensors", lambda content: flip(content, len(content) - 99), "its checksum is wrong"),
         ("checkpoint.safetensors", lambda content: content.replace(b'round\\": 6', b'round\\": 4'), "checksum"),
-        ("checkpoint.safetensors", lambda content: content.replace(b'format\\": 1', b'format\\": 9'), "upgrade"),
+        ("checkpoint.safetensors", lambda content: content.replace(b'format\\": 2', b'format\\": 9'), "upgrade"),
         ("run.json", lambda content: json.dumps({"format": 9}).encode(), "has format 9 .* upgrade medianrl"),
         ("metrics.csv", lambda content: content[:-9], "it has 4 rounds, and the checkpoint 5"),
         ("agents.csv", lambda content: b"", "agents.csv: cannot be read: it has 0 rounds"),
@@ -190,7 +190,7 @@ def test_a_full_disk_harms_nothing(half, good_writes, cli, monkeypatch):
 
 def test_a_start_that_failed_can_be_repeated(cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "encode_policy", lambda policy: sys.exit())
+        patch.setattr(writer, "encode_policy", lambda *saved: sys.exit())
         with pytest.raises(SystemExit):
             medianrl.train(**JOB, out="run")
     assert "ended before its first checkpoint" in cli("resume", "run")[2]

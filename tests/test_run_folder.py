@@ -77,7 +77,7 @@ def test_metrics_grow_and_an_interrupt_keeps_the_policy(tmp_path):
         ("run.json", b"[", "run.json: cannot be read"),
         ("policy.safetensors", None, "policy.safetensors: missing"),
         ("policy.safetensors", b"\x10\0\0\0\0\0\0\0{", "policy.safetensors: cannot be read"),
-        ("options.toml", b"env = 'CartPoleSwingUp-v0'", "does not fit"),
+        ("options.toml", b"env = 'CartPoleSwingUp-v0'\n", "options.toml: .* cut short"),
         ("metrics.csv", b"round,return\n1,x\n", "metrics.csv: cannot be read"),
     ],
 )

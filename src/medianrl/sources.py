@@ -8,9 +8,18 @@ from typing import Any
 
 from medianrl.config import Options
 from medianrl.errors import InputError, unknown_name
+from medianrl.runs import format_1
+from medianrl.runs.files import reading
+from medianrl.runs.layout import FLEET, MANIFEST, OPTIONS, check_format
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 _LARGEST_FILE = 1_000_000
+# Keys that these files of a run folder hold in every format. The last ones show that a file of format 1 is whole.
+_ALWAYS_STORED = {
+    OPTIONS: {"env", "env_args", "agent_env_args", "agents", "episodes", "rounds", "gamma", "hidden", "algorithm"}
+    | {"estimator", "momentum", "aggregator", "pre_aggregation", "byzantine", "attack", "seed", "tensorboard"},
+    FLEET: {"listen", "credentials", "deadline"},
+}
 
 
 def gather_options(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:
@@ -37,11 +46,27 @@ def read_options(path: Path) -> dict[str, Any]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """One that a run stored must be whole, and is brought up to today's format."""
     text = read_text(path, _LARGEST_FILE)
     try:
-        return tomllib.loads(text)
+        given = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML: {error}") from None
+    if not in_run_folder(path) and "format" not in given:
+        return given
+    with reading(path):
+        version = int(given.pop("format", 1))
+    check_format(path, version)
+    with reading(path):
+        if given.pop("end", None) != {} if version > 1 else not text.endswith(("\n", "]")):
+            raise ValueError("it is cut short" + ", or its last line is not [end]" * (version > 1))
+        if in_run_folder(path) and (missing := _ALWAYS_STORED[path.name] - given.keys()):
+            raise ValueError(f"it is cut short or damaged: {min(missing)} is missing")
+        return format_1.upgrade_options(given) if version == 1 and path.name == OPTIONS else given
+
+
+def in_run_folder(path: Path) -> bool:
+    return path.name in _ALWAYS_STORED and (path.parent / MANIFEST).exists()
 
 
 def read_text(path: Path, most_bytes: int) -> str:

@@ -1,15 +1,12 @@
 """checkpoint.safetensors: a run's whole state between two rounds, with a checksum."""
 
-import hashlib
-import json
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from medianrl.arrays import State, join_states, state_of
+from medianrl.arrays import join_states, state_of
 from medianrl.errors import InputError
 from medianrl.policies.architecture import Architecture
 from medianrl.policies.policy import Policy
@@ -28,7 +25,7 @@ def encode_checkpoint(architecture: Architecture, progress: Progress) -> bytes:
     # The file sorts its tensors, and a user's code may depend on the order of its state.
     facts = {"architecture": asdict(architecture), "round": server.round, "tally": progress.tally._asdict()}
     facts["order"] = list(tensors)
-    return encode_tensors(tensors, {**facts, "sha256": _checksum(tensors, facts)})
+    return encode_tensors(tensors, facts)
 
 
 def read_checkpoint(folder: Path) -> tuple[Policy, Progress]:
@@ -41,17 +38,8 @@ def read_checkpoint(folder: Path) -> tuple[Policy, Progress]:
 def _read(folder: Path) -> tuple[Policy, Progress]:
     tensors, facts = read_tensors(folder / CHECKPOINT)
     with reading(folder / CHECKPOINT):
-        if facts.pop("sha256", None) != _checksum(tensors, facts):
-            raise ValueError("it is damaged (its checksum is wrong)")
         state = partial(state_of, {name: tensors[name] for name in facts["order"]})
         params, scaling = state("policy").values()
         server = ServerState(facts["round"], params, scaling, state("memory"), state("rule"), state("moments"))
         progress = Progress(server, state("agents"), state("attack"), Tally(**facts["tally"]))
         return Policy(decode_architecture(facts), params, scaling), progress
-
-
-def _checksum(tensors: State, facts: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(facts).encode())
-    for name, array in sorted(tensors.items()):
-        digest.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()

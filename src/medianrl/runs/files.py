@@ -1,12 +1,16 @@
 """Reading and writing files so that nothing stored is overwritten or left half done."""
 
 import csv
+import errno
 import io
 import os
 import secrets
+import signal
+import threading
 import time
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -17,7 +21,8 @@ from medianrl.errors import InputError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-DRAFT = ".part"
+DRAFT, LOCK = ".part", ".lock"
+_NO_FLOCK = (errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 _DAMAGE = (OSError, SafetensorError, ValueError, TypeError, LookupError, AttributeError, OverflowError, csv.Error)
 
 
@@ -49,6 +54,58 @@ def claim_folder(folder: Path, name: str, text: str) -> Path:
         with (path / name).open("x", encoding="utf-8") as stream:
             stream.write(text)
     return path
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C, SIGTERM and SIGHUP until the block has ended."""
+    in_main, held = threading.current_thread() is threading.main_thread(), list[int]()
+    endings = [each for each in signal.Signals if in_main and each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    handlers = {number: handler for number in endings if (handler := signal.getsignal(number)) is not None}
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, frame: held.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
+
+
+@contextmanager
+def locking(folder: Path, what: str, wait: float = 0) -> Iterator[None]:
+    """Keep other writers out of the folder of a `what`, such as "run". It waits `wait` seconds for its turn.
+
+    The system frees the lock of a killed process. Where it has no locks, the file itself is the lock, and may stay.
+    """
+    from filelock import FileLock, SoftFileLock, Timeout  # slow to import
+
+    path = folder.absolute() / LOCK
+    if path.is_symlink():
+        raise InputError(f"{folder / LOCK}: is a symbolic link; delete it")
+    lock: Any = FileLock(path, timeout=wait)
+    try:
+        try:
+            with uninterrupted(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "flock not supported")
+                lock.acquire()
+        except (OSError, NotImplementedError) as error:  # filelock falls back for ENOSYS alone, and only of late
+            if isinstance(error, OSError) and error.errno not in _NO_FLOCK:
+                raise
+            with suppress(FileNotFoundError):
+                if not path.stat().st_size:  # left by the attempt above; a soft lock names its owner
+                    path.unlink()
+            lock = SoftFileLock(path, timeout=wait)
+            lock.acquire()
+        yield
+    except Timeout:
+        if lock.is_locked:  # some other lock, of the caller's
+            raise
+        raise InputError(f"{folder}: another process is writing this {what}; if none is, delete {path}") from None
+    finally:
+        with uninterrupted():
+            lock.release()
 
 
 @contextmanager

@@ -6,10 +6,11 @@ from typing import Any
 
 from medianrl import __version__
 from medianrl.errors import InputError
+from medianrl.runs.files import LOCK as LOCK
 from medianrl.runs.files import reading
 
-FORMAT = 1
-MANIFEST, OPTIONS, MDP, LOCK = "run.json", "options.toml", "mdp.json", ".lock"
+FORMAT = 2
+MANIFEST, OPTIONS, MDP = "run.json", "options.toml", "mdp.json"
 POLICY, CHECKPOINT = "policy.safetensors", "checkpoint.safetensors"
 METRICS, AGENTS, CURVE, AGENTS_PICTURE = "metrics.csv", "agents.csv", "curve.png", "agents.png"
 BOARD, FLEET, SPACES = "tensorboard", "fleet.toml", "spaces.json"
@@ -18,6 +19,11 @@ BOARD, FLEET, SPACES = "tensorboard", "fleet.toml", "spaces.json"
 def encode_manifest(dropped: dict[str, int], stopped: str | None) -> bytes:
     fields = {"format": FORMAT, "medianrl": __version__, "stopped": stopped, "dropped": dropped}
     return (json.dumps(fields, indent=2) + "\n").encode()
+
+
+def seal_toml(content: bytes) -> bytes:
+    """With a first line and a last, a file that was cut anywhere can be told from a whole one."""
+    return b"format = %d\n%b\n[end]\n" % (FORMAT, content)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""policy.safetensors: float64 tensors by layer, with the architecture in the metadata."""
+"""policy.safetensors: float64 tensors by layer, with the architecture, the round and a checksum in the metadata."""
 
+import hashlib
 import json
 import os
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from medianrl.errors import InputError
 from medianrl.policies.architecture import Architecture
 from medianrl.policies.policy import Policy
 from medianrl.runs.files import reading
+from medianrl.runs.format_1 import upgrade_architecture
 from medianrl.runs.layout import FORMAT, POLICY, check_format, read_manifest
 
 _KEY = "medianrl"
@@ -24,17 +26,34 @@ _SCALING = ("observation.shift", "observation.deviation")
 
 
 def encode_tensors(tensors: State, facts: dict[str, Any]) -> bytes:
-    return safetensors.numpy.save(tensors, {_KEY: json.dumps({"format": FORMAT, **facts})})
+    facts = {"format": FORMAT, **facts}
+    return safetensors.numpy.save(tensors, {_KEY: json.dumps({**facts, "sha256": _checksum(tensors, facts)})})
 
 
 def read_tensors(path: Path) -> tuple[State, dict[str, Any]]:
-    """The facts are empty for a file from elsewhere."""
+    """The facts are as today's format has them, and empty for a file from elsewhere."""
     with reading(path), safe_open(path, "np") as stored:
         tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118  (not a dict)
-        facts = dict(json.loads((stored.metadata() or {}).get(_KEY, "{}")))
-        version = int(facts.pop("format", FORMAT))
+        if _KEY not in (metadata := stored.metadata() or {}):
+            return tensors, {}
+        facts = dict(json.loads(metadata[_KEY]))
+        version = int(facts["format"])
     check_format(path, version)
+    with reading(path):
+        if version == 1:  # its checksum left this out, and only its checkpoints have one
+            del facts["format"]
+        if (version != 1 or "round" in facts) and facts.pop("sha256", None) != _checksum(tensors, facts):
+            raise ValueError("it is damaged (its checksum is wrong)")
+        if version == 1:
+            facts["architecture"] = upgrade_architecture(facts["architecture"])
     return tensors, facts
+
+
+def _checksum(tensors: State, facts: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(facts).encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
 
 
 @cache
@@ -46,11 +65,11 @@ def decode_architecture(facts: dict[str, Any]) -> Architecture:
     return _adapter().validate_python(facts["architecture"])
 
 
-def encode_policy(policy: Policy) -> bytes:
+def encode_policy(policy: Policy, round: int | None = None) -> bytes:
     tensors = policy.architecture.tensors(policy.params)
     if policy.architecture.scaled:
         tensors.update(zip(_SCALING, policy.scaling, strict=True))
-    return encode_tensors(tensors, {"architecture": asdict(policy.architecture)})
+    return encode_tensors(tensors, {"architecture": asdict(policy.architecture), "round": round})
 
 
 def load_policy(folder: str | os.PathLike[str]) -> Policy:

@@ -8,8 +8,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
-from filelock import FileLock, Timeout
-
 from medianrl.envs.mdp_file import encode_mdp
 from medianrl.envs.tabular import MDPS, TabularTask
 from medianrl.errors import InputError
@@ -21,7 +19,7 @@ from medianrl.runs import layout
 from medianrl.runs.agent_log import HEADER
 from medianrl.runs.board import Board
 from medianrl.runs.checkpoint import encode_checkpoint
-from medianrl.runs.files import DRAFT, claiming, not_empty, replacing, write_png, write_whole
+from medianrl.runs.files import DRAFT, LOCK, claiming, locking, not_empty, replacing, write_png, write_whole
 from medianrl.runs.history import History
 from medianrl.runs.policy_file import encode_policy
 from medianrl.runs.run import Run
@@ -33,16 +31,13 @@ _STARTING = ".starting"
 
 
 class RunWriter:
-    """Holds the folder's lock until it is closed. The system frees the lock of a killed process."""
+    """Holds the folder's lock until it is closed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._closing = folder.absolute(), ExitStack()
         self._logs: dict[str, IO[str]] = {}
         self._board: Board | None = None
-        try:
-            self._closing.enter_context(FileLock(self._folder / layout.LOCK, timeout=0))
-        except Timeout:
-            raise InputError(f"{folder}: another process is writing this run") from None
+        self._closing.enter_context(locking(folder, "run"))
         self._closing.callback(self._close_logs)
 
     @classmethod
@@ -76,7 +71,7 @@ class RunWriter:
                 write_whole(self._folder / layout.MDP, encode_mdp(plan.task.mdp))
                 options = options.model_copy(update={"env": layout.MDP})
             for name, content in {layout.OPTIONS: encode_options(options), **files}.items():
-                write_whole(self._folder / name, content)
+                write_whole(self._folder / name, layout.seal_toml(content) if name.endswith(".toml") else content)
             self._rewrite_logs(history)
             self._save(progress, None)
             (self._folder / _STARTING).unlink(missing_ok=True)
@@ -113,9 +108,8 @@ class RunWriter:
         if self._board:
             self._board.flush()
         write_whole(self._folder / layout.CHECKPOINT, encode_checkpoint(self._architecture, progress))
-        write_whole(
-            self._folder / layout.POLICY, encode_policy(Policy(self._architecture, server.params, server.scaling))
-        )
+        policy = Policy(self._architecture, server.params, server.scaling)
+        write_whole(self._folder / layout.POLICY, encode_policy(policy, progress.rounds_done))
         write_whole(self._folder / layout.MANIFEST, layout.encode_manifest(progress.tally.dropped, stopped))
         self._next_save = began + max(_INTERVAL, (time.monotonic() - began) / _TIME_SHARE)
 
@@ -151,7 +145,7 @@ class RunWriter:
 
 def _check_unused(folder: Path, shown: Path) -> None:
     """A start that was killed before it became a run does not count."""
-    names = {path.name.removesuffix(DRAFT) for path in folder.iterdir()} - {layout.LOCK}
+    names = {path.name.removesuffix(DRAFT) for path in folder.iterdir()} - {LOCK}
     ours = {_STARTING, layout.MDP, layout.OPTIONS, layout.METRICS, layout.AGENTS, layout.CHECKPOINT, layout.POLICY}
     ours |= {layout.FLEET, layout.SPACES}
     abandoned = _STARTING in names and names - {layout.MANIFEST} <= ours and not (folder / layout.MANIFEST).exists()
