@@ -8,17 +8,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fontTools.ttLib import TTFont
+from matplotlib import font_manager
 from matplotlib.image import imread
 from playwright.sync_api import sync_playwright
 from scipy import stats
 
 import medianrl
+from medianrl.config import Options
 from medianrl.experiments.charts import draw_curves, draw_shares
 from medianrl.experiments.facets import arrange
 from medianrl.experiments.latex import escape
 from medianrl.experiments.results import Outcome
 from medianrl.experiments.scores import score_cells
 from medianrl.experiments.statistics import bootstrap_interval, curve_band
+from medianrl.runs import figures
 
 HOSTILE = r"<img src=x onerror=alert(1)> $\frac & 5% _#{"
 
@@ -83,7 +87,7 @@ def test_a_run_that_stops_early_stays_in_the_band():
 
 def test_figures_draw_the_results(swept):
     matrices, (series,) = arrange(swept.axes, score_cells(swept, None))
-    worst, flip, *_ = draw_shares(series).figure.axes
+    worst, flip, *_ = draw_shares(series, "sampled").figure.axes
     attacks = ("sign-flip(scale=10)", "gaussian")
     expected = [[stats.trim_mean(finals(swept, HOSTILE, each, liars), 0.25) for liars in (2, 4)] for each in attacks]
     np.testing.assert_allclose(flip.lines[1].get_data(), [[20, 40], expected[0]])
@@ -141,8 +145,36 @@ def test_a_report_replaces_only_its_own_files(cli):
     status, out, _ = cli("report", "one", "--json", "--x-axis", "steps")
     assert (status, len(json.loads(out)["summary"]), Path("one/report/notes.txt").read_text()) == (0, 1, "mine")
     assert [cli("report", *words)[0] for words in (["one", "--out", "."], ["."], ["nowhere"])] == [2, 2, 2]
-    Path("one/sweep.json").write_text('{"format": 2}')
+    Path("one/sweep.json").write_text('{"format": 99}')
     assert "upgrade medianrl" in cli("report", "one")[2]
+
+
+def test_labels_get_a_font_that_has_them_or_a_message(swept, tmp_path, monkeypatch, caplog):
+    def drawn(label, *installed):
+        monkeypatch.setattr(font_manager, "findSystemFonts", lambda: installed)
+        figures._fonts_for.cache_clear()
+        caplog.clear()
+        cell = replace(swept.cells[0], labels=swept.cells[0].labels | {"aggregator": label})
+        page = medianrl.report(replace(swept, cells=[cell], axes=swept.axes[:2]), out=tmp_path / "report").page
+        return imread(next(page.parent.glob("heatmap*.png")))
+
+    manager = font_manager.fontManager
+    monkeypatch.setattr(manager, "ttflist", [font for font in manager.ttflist if "mpl-data" in font.fname])
+    font = TTFont(font_manager.findfont("DejaVu Sans"))  # made into one that draws 中 as it draws X
+    for table in font["cmap"].tables:
+        table.cmap = {ord("中"): "X"} if table.isUnicode() else {}
+    for name in font["name"].names:
+        name.string = "Middle"
+    font.save(file := str(tmp_path / "middle.ttf"))
+
+    boxes = drawn("中")
+    assert caplog.text.count("no installed font has '中'") == 1
+    glyphs = drawn("中", file)
+    assert "no installed font" not in caplog.text
+    assert np.array_equal(glyphs, drawn("X"))
+    assert not np.array_equal(glyphs, boxes)
+    figures.learning_curve(Options(env="倒立"), {}).savefig(tmp_path / "curve.png")
+    assert "no installed font has '倒立'" in caplog.text
 
 
 @pytest.mark.skipif(not (shutil.which("chromium") or "CI" in os.environ), reason="no chromium on PATH")

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 import medianrl
+from medianrl import source_files
 from medianrl.experiments import identity
 from medianrl.experiments.design import read_design
 from medianrl.experiments.grid import check_cell
@@ -62,9 +64,13 @@ def write_sweep(grid, **options):
     Path("s.toml").write_text("\n".join([*lines, "[grid]", grid]))
 
 
-def key(evaluation_episodes=5, **options):
+def key(**options):
     design = read_design(None, {"hidden": [], "byzantine": 2} | options)
-    return identity.Keys(evaluation_episodes)(check_cell(design.options({}), Packer()))
+    return identity.Identities(design.asked)(check_cell(design.options({}), Packer()))[0]
+
+
+def interrupt(run):
+    raise KeyboardInterrupt
 
 
 def test_each_run_equals_train_then_evaluate():
@@ -158,12 +164,147 @@ def test_a_cells_key_follows_all_that_decides_its_result(monkeypatch):
     assert key() == key(momentum=0.9, seed=3, workers=1)
     assert key(attack=attack(2)) == key(attack=attack(2))
     assert key(byzantine=0, attack="alie") == key(byzantine=0)
-    keys = [key(), key(6), key(rounds=4), key(preset="plain"), key(env_args={"gravity": 9}), mdp(1), mdp(2)]
+    keys = [
+        key(),
+        key(evaluation_episodes=6),
+        key(greedy=True),
+        key(rounds=4),
+        key(preset="plain"),
+        key(env_args={"gravity": 9}),
+        mdp(1),
+        mdp(2),
+    ]
     keys += [key(attack=attack(2)), key(attack=attack(3)), key(attack=lambda view: 2 + view.own)]
+    keys += [key(attack=attack(np.full(10, 2.0))), key(attack=attack(np.full(10, 3.0)))]
+    keys += [key(attack=each) for each in (lambda view: view.own, lambda view: -view.own)]
     for name, changed in {"__version__": "99", "own_digest": lambda: b"edited"}.items():
         monkeypatch.setattr(identity, name, changed)
         keys.append(key())
     assert len(set(keys)) == len(keys)
+
+
+def test_a_file_that_only_an_entry_point_names_counts():
+    Path("plugs.py").write_text('ENTRY_POINT = "scale:Env"\ndef flip(view): return -view.own')
+    before = key(attack="plugs:flip")
+    Path("scale.py").write_text("SCALE = 30")
+    assert key(attack="plugs:flip") != before
+
+
+def test_all_of_medianrls_source_counts(monkeypatch):
+    shutil.copytree(Path(medianrl.__file__).parent, "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(source_files, "__file__", "copy/source_files.py")
+    before = key()
+    Path("copy/experiments/grid.py").write_text("edited")
+    assert key() != before
+
+
+def test_a_scripts_objects_are_known_again_by_the_next_process():
+    script = """
+import dataclasses, numba, medianrl
+from medianrl.experiments.design import read_design
+from medianrl.experiments.sweep import _check_cells
+
+@dataclasses.dataclass
+class Push:
+    size: float
+    def __call__(self, view):
+        return view.own * (self.size if "a" in {"a", "b", "c", "d"} else 0)
+
+def late(view):
+    import scale
+    return scale.SCALE * view.own
+
+negate, SIZE = numba.njit(lambda x: -x), 2
+attacks = [Push(2), late, lambda view: negate(view.own), lambda view: SIZE * view.own]
+print(*(cell.key for cell in _check_cells(read_design(None, {"byzantine": 1, "grid": {"attack": attacks}}))[0]))
+"""
+
+    def keys(text, *words):
+        Path("script.py").write_text(text)
+        return subprocess.check_output([sys.executable, *words], input=text, text=True).split()
+
+    first, piped = keys(script, "script.py"), keys(script, "-")
+    Path("scale.py").write_text("SCALE = 30")
+    assert keys(script, "-")[1] != piped[1]
+    Path("scale.py").write_text("SCALE = 2")
+    edited = keys("# a comment\n" + script.replace("-x), 2", "-x), 3"), "script.py")
+    assert [one == other for one, other in zip(first, edited, strict=True)] == [True, True, True, False]
+    Path("scale.py").write_text("SCALE = 30")
+    assert keys(script, "script.py")[1] != first[1]
+
+
+def test_the_attackers_environments_are_not_scored():
+    options = {"agents": 4, "agent_env_args": [{}, {"gravity": 12}, {}, {"force": -10}], "attack": "none"}
+    threats = {"fixed": (1, "fixed", 3), "redrawn": (1, "redrawn", 4), "all": (4, "fixed", 4), "most": (3, "fixed", 1)}
+    grid = {"threat": [{"label": name, "byzantine": n, "attackers": how} for name, (n, how, _) in threats.items()]}
+    found = medianrl.sweep(**TINY | {"seeds": 1}, **options, greedy=True, grid=grid, out="out")
+    returns = medianrl.train(hidden=[], rounds=3, episodes=4, byzantine=1, **options).evaluate(5, greedy=True)
+    expected = [(returns[:scored].mean(), returns[:scored].std()) for *_, scored in threats.values()]
+    assert [(row["return"], row["return_std"]) for row in found.results()] == expected
+    assert "greedy policy, in the honest agents'" in medianrl.load_sweep("out").scored
+
+
+def test_results_stay_readable_until_they_are_replaced(cli, caplog):
+    def sweep(**changes):
+        grid = {"attack": ["plugs:flip", "gaussian"]}
+        return medianrl.sweep(**TINY | {"seeds": 3, "grid": grid} | changes, byzantine=2, out="out")
+
+    first = sweep().results()
+    Path("scale.py").write_text("SCALE = -30")
+    for replaced in (1, 2):
+        shown = sweep(callback=interrupt).results()
+        assert [row["status"] for row in shown] == ["done"] * replaced + ["outdated"] * (3 - replaced) + ["done"] * 3
+        assert (shown[2]["return"], medianrl.load_sweep("out").results()) == (first[2]["return"], shown)
+    assert "changed: the file scale.py;" in caplog.text
+    assert rows("out/results.csv")[2]["cause"] == "from before a change to the file scale.py"
+    assert [row["status"] for row in rows("out/curves.csv")].count("outdated") == 3
+    status, out, _ = cli("report", "out", "--json")
+    old, new = json.loads(out)["summary"]
+    assert (status, old["outdated"], new["outdated"], old["finished"]) == (0, True, False, 3)
+    assert old["iqm"] == pytest.approx(np.mean([row["return"] for row in first[:3]]))
+    assert "the file scale.py changed" in Path("out/report/index.html").read_text("utf-8")
+
+    whole = sweep().results()
+    assert len(sweep(seeds=1, grid={"attack": ["gaussian"]}, callback=pytest.fail).results()) == 1
+    assert [medianrl.load_sweep(each).results() for each in sorted(Path("out").glob("earlier-*"))] == [first, whole]
+    assert sweep(callback=pytest.fail).results() == whole
+
+
+def test_a_sweep_of_format_1_keeps_its_meaning(caplog):
+    shutil.copytree(Path(__file__).parent / "stored/format-1/sweep", "out")
+    journal = Path("out/outcomes.jsonl")
+    journal.write_text('{"key":"cut by a ki\n' + journal.read_text())
+    old = medianrl.load_sweep("out")
+    assert ("in all agents'" in old.scored, "line 1 is cut" in caplog.text) == (True, True)
+    grid = {"aggregator": ["geometric-median", "bulyan"], "byzantine": [1]}
+    medianrl.sweep(agents=3, rounds=3, hidden=[], seeds=2, workers=1, grid=grid, out="out", callback=interrupt)
+    new, kept, *_ = medianrl.load_sweep("out").results()
+    assert (new["status"], kept["status"], kept["return"]) == ("done", "outdated", 42.42)
+    assert "medianrl's version" in kept["cause"]
+    earlier = medianrl.load_sweep("out/earlier-1")
+    assert (earlier.scored, earlier.results()) == (old.scored, old.results())
+
+
+def test_damaged_files_are_refused_and_left_alone(cli):
+    write_sweep("")
+    assert cli("sweep", "s.toml")[0] == 0
+    manifest, journal = Path("runs/s/sweep.json"), Path("runs/s/outcomes.jsonl")
+    damages = [
+        (manifest, lambda text: text[:-20], "sweep.json"),
+        (manifest, lambda text: text.replace('"greedy": false,', ""), "checksum"),
+        (journal, lambda text: text[:40] + text[text.index("\n") :], "line 1 is damaged"),
+        (journal, lambda text: text.replace('"seed":1', '"seed":7'), "line 2 is damaged"),
+    ]
+    for file, damage, message in damages:
+        whole = file.read_text()
+        file.write_text(damage(whole))
+        for words in (["sweep", "s.toml"], ["report", "runs/s"]):
+            status, _, errors = cli(*words)
+            assert (status, message in errors, file.read_text()) == (2, True, damage(whole))
+        file.write_text(whole)
+    journal.unlink()
+    assert "outcomes.jsonl: missing" in cli("sweep", "s.toml")[2]
+    assert [row["status"] for row in rows("runs/s/results.csv")] == ["done"] * 2
 
 
 def test_a_scripts_own_environments_need_no_main_guard():

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -15,14 +16,14 @@ _MOST_SENT = 100_000_000
 
 
 def own_digest() -> bytes:
-    """A checkout changes while its version does not. The commands and the reports decide no result."""
-    paths = sorted(Path(__file__).parent.rglob("*.py"))
-    sources = (path.read_text("utf-8") for path in paths if path.parent.name not in ("cli", "experiments"))
+    """A checkout changes while its version does not."""
+    sources = (path.read_text("utf-8") for path in sorted(Path(__file__).parent.rglob("*.py")))
     return hashlib.sha256("".join(sources).encode()).digest()
 
 
-def module_digest(name: str) -> bytes:
-    return hashlib.sha256(b"\0".join(_sources(_absolute(name)).values())).digest()
+def imported_sources(source: str, file: str) -> dict[Path, bytes]:
+    """The files that `source`, the text of `file`, imports, and the user's files that those import."""
+    return _sources(_imported(Path(file), source))
 
 
 def working_files() -> dict[str, bytes]:
@@ -72,7 +73,7 @@ def _is_installed(path: Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
-def _imported(path: Path, source: bytes) -> Iterator[Path]:
+def _imported(path: Path, source: str | bytes) -> Iterator[Path]:
     with suppress(SyntaxError, ValueError):  # not Python, or broken in a way that importing it will tell
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
@@ -82,6 +83,8 @@ def _imported(path: Path, source: bytes) -> Iterator[Path]:
                 for alias in node.names:
                     name = ".".join(filter(None, [node.module, alias.name]))
                     yield from _within(path.parents[node.level - 1], name) if node.level else _absolute(name)
+            elif isinstance(node, ast.Constant) and (entry_point := re.fullmatch(r"([\w.]+):[\w.-]+", str(node.value))):
+                yield from _absolute(entry_point[1])
 
 
 def _absolute(name: str) -> Iterator[Path]:

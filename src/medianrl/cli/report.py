@@ -12,7 +12,7 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from medianrl.experiments.facets import marks
+    from medianrl.experiments.facets import mark_notes, marks
     from medianrl.experiments.report import report
 
     made, lines = report(arguments.pop("folder"), **arguments), []
@@ -25,5 +25,7 @@ def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
             failed = score.failures() and f"failed seeds: {score.failures()}"
             facts = "  ".join(filter(None, [score.interval(), under, failed]))
             lines.append(f"  {rule:{width}}  {score.headline() + marks(*row):>7}  {facts}".rstrip())
-    data = {"page": str(made.page), "files": list(map(str, made.files)), "summary": made.summary}
+    lines += mark_notes(*(score for matrix in made.matrices for score in matrix.scores()))
+    lines.append(f"a run's return is {made.scored}")
+    data = {"page": str(made.page), "files": list(map(str, made.files)), "summary": made.summary, "scored": made.scored}
     return data, "\n".join([*lines, f"open {made.page}; the figures, table.tex and summary.csv are beside it"])

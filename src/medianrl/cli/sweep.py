@@ -10,7 +10,7 @@ from medianrl.config import Options
 from medianrl.errors import AgentFailure
 from medianrl.experiments.design import read_design
 from medianrl.experiments.options import Sweeping
-from medianrl.experiments.results import FAILED, PENDING, Sweep, cell_name, counted
+from medianrl.experiments.results import FAILED, OUTDATED, PENDING, Sweep, cell_name, counted
 
 if TYPE_CHECKING:
     from medianrl.experiments.sweep import SweepProgress
@@ -55,7 +55,7 @@ def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
     with ExitStack() as display:
         sweep = run_sweep(design, file.stem, out, on_run, on_start)
     counts = sweep.counts()
-    if counts[PENDING]:
+    if counts[PENDING] or counts[OUTDATED]:
         raise KeyboardInterrupt("the same command goes on from here")
     if counts[FAILED]:
         raise AgentFailure(f"{sweep!r}; {out / 'results.csv'} has each cause, and the same command tries them again")

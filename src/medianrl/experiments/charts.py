@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from PIL import Image
 
-from medianrl.experiments.facets import WORST, Matrix, Series, share
+from medianrl.experiments.facets import WORST, Matrix, Series, mark_notes, share
 from medianrl.experiments.scores import Score
 from medianrl.experiments.statistics import curve_band
 from medianrl.runs.figures import Figure
@@ -63,7 +63,7 @@ def shade(score: Score, span: tuple[float, float]) -> tuple[str, str]:
     return to_hex(colormaps["YlGnBu"](0.03 + 0.8 * level)), "#FFFFFF" if level > 0.7 else "#111111"
 
 
-def draw_heat_map(matrix: Matrix) -> Figure:
+def draw_heat_map(matrix: Matrix, policy: str) -> Figure:
     rules, headings, span = list(matrix.rows), matrix.headings, matrix.span()
     figure = Figure(figsize=(0.62 * len(headings), 0.34 * len(rules)), dpi=_DPI)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, len(headings)), ylim=(len(rules), 0), frame_on=False)
@@ -80,15 +80,14 @@ def draw_heat_map(matrix: Matrix) -> Figure:
     axes.set_xticks(np.arange(len(headings)) + 0.5, headings, rotation=40, ha="right", rotation_mode="anchor")
     axes.set_yticks(np.arange(len(rules)) + 0.5, rules)
     axes.tick_params(length=0)
-    used = "".join(marks for rule in rules for _, marks in matrix.entries(rule))
-    notes = [note for note in ("† without crashed seeds", "* seeds pending") if note[0] in used]
-    lines = [matrix.title, "; ".join(["final return, interquartile mean", *notes])]
+    lines = [matrix.title, f"final return of the {policy} policy, interquartile mean", *mark_notes(*matrix.scores())]
     axes.set_title("\n".join(filter(None, lines)), loc="left", fontsize=9)
     return figure
 
 
 def draw_curves(matrix: Matrix, x_axis: str) -> Tiled:
-    tiled, panels = _tiled(matrix.title, matrix.attacks, list(matrix.rows), X_LABELS[x_axis], "return in training")
+    rules = [rule + " (outdated)" * any(score.outdated for score in row) for rule, row in matrix.rows.items()]
+    tiled, panels = _tiled(matrix.title, matrix.attacks, rules, X_LABELS[x_axis], "return in training")
     for index, row in enumerate(matrix.rows.values()):
         for axes, score in zip(panels, row, strict=True):
             if band := curve_band([(run.curve[x_axis], run.curve["return"]) for run in score.runs if run.curve]):
@@ -99,9 +98,9 @@ def draw_curves(matrix: Matrix, x_axis: str) -> Tiled:
     return _finished(tiled, panels)
 
 
-def draw_shares(series: Series) -> Tiled:
-    first = series.matrices[0]
-    tiled, panels = _tiled(series.title, first.headings, list(first.rows), "agents that attack", "final return")
+def draw_shares(series: Series, policy: str) -> Tiled:
+    first, y = series.matrices[0], f"final return, {policy}"
+    tiled, panels = _tiled(series.title, first.headings, list(first.rows), "agents that attack", y)
     shares = [share(score.cell) for matrix in series.matrices for score in matrix.scores()]
     margin = max(0.05 * (max(shares) - min(shares)), 1)
     for index, rule in enumerate(first.rows):

@@ -10,6 +10,11 @@ from medianrl.experiments.results import Axis, Cell, Label, cell_name
 from medianrl.experiments.scores import Score
 
 WORST, NO_ATTACK = "worst attack", "no attack"
+_MARKS = {
+    "†": ("crashed", "without crashed seeds"),
+    "*": ("pending", "seeds pending"),
+    "‡": ("outdated", "outdated: from before a change"),
+}
 _RULE = {"aggregator", "pre_aggregation", "algorithm"}
 _ATTACK = {"attack", "byzantine", "attackers"}
 _SHARE = {"byzantine", "agents", "tolerate", "quorum"}
@@ -59,10 +64,14 @@ class Matrix:
 
 
 def marks(*scores: Score) -> str:
-    """A dagger for crashed seeds and a star for pending ones, beside a figure that lacks them."""
+    """What to put beside a figure that is made from `scores`."""
     if all(score.iqm is None for score in scores):
         return ""
-    return "†" * any(score.crashed for score in scores) + "*" * any(score.pending for score in scores)
+    return "".join(mark for mark, (name, _) in _MARKS.items() if any(getattr(score, name) for score in scores))
+
+
+def mark_notes(*scores: Score) -> list[str]:
+    return [f"{mark} {_MARKS[mark][1]}" for mark in marks(*scores)]
 
 
 class Series(NamedTuple):

@@ -1,120 +1,197 @@
 """A sweep's folder. docs/sweeps.md describes it."""
 
 import json
+import logging
 import os
 import time
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from itertools import count, product
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from medianrl.errors import InputError
-from medianrl.experiments.results import CURVE, DONE, Listing, Outcome, Sweep
+from medianrl.experiments.results import CURVE, DONE, FAILED, FORMAT, Cell, Listing, Outcome, Sweep, counted
 from medianrl.experiments.tables import write_csv
-from medianrl.runs.files import DRAFT, claiming, not_empty, reading, write_whole
+from medianrl.runs.files import DRAFT, claiming, not_empty, reading, replacing, write_whole
 from medianrl.runs.layout import LOCK
 from medianrl.runs.metrics import Columns
 
-FORMAT = 1
 MANIFEST, JOURNAL, RESULTS, CURVES = "sweep.json", "outcomes.jsonl", "results.csv", "curves.csv"
 # While the sweep runs, its tables are rewritten at least this many seconds apart, in at most this share of the time.
 _INTERVAL, _TIME_SHARE = 20.0, 0.01
 
+Outcomes = dict[tuple[str, int], Outcome]
+_log = logging.getLogger("medianrl")
+
 
 def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
     """As far as it has got: it may be running still. Loading runs no code."""
-    path = Path(folder).expanduser()
-    sweep = _read_manifest(path)
-    sweep.outcomes.update(_read_journal(path, sweep))
-    return sweep
+    listed = _read_manifest(path := Path(folder).expanduser())
+    return _with_outcomes(listed, _read_journal(path, listed.format))
+
+
+def _with_outcomes(sweep: Sweep, stored: Outcomes) -> Sweep:
+    """Those that it lists, and the finished ones that stand in for them."""
+    keys, earlier, seeds = {cell.key for cell in sweep.cells}, {cell.earlier for cell in sweep.cells}, set(sweep.seeds)
+    outcomes = {
+        (key, seed): outcome
+        for (key, seed), outcome in stored.items()
+        if seed in seeds and (key in keys or (key in earlier and outcome.status == DONE))
+    }
+    return replace(sweep, outcomes=outcomes)
 
 
 def _read_manifest(folder: Path) -> Sweep:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder}: " + (f"not a sweep (no {MANIFEST})" if folder.exists() else "no such folder"))
     with reading(folder / MANIFEST):
-        fields = dict(json.loads((folder / MANIFEST).read_text("utf-8-sig")))
+        fields = dict(json.loads((folder / MANIFEST).read_bytes()))
         if (version := int(fields["format"])) > FORMAT:
             raise ValueError(f"it has format {version} and this medianrl reads up to {FORMAT}; upgrade medianrl")
-        listed = TypeAdapter(Listing).validate_python(fields)
+        listed = TypeAdapter(Listing).validate_python(_unsealed(fields, version))
+        grid = product(*([(axis.name, label) for label in axis.labels] for axis in listed.axes))
+        if not listed.seeds or not listed.cells or [cell.labels for cell in listed.cells] != list(map(dict, grid)):
+            raise ValueError("it lacks seeds or cells")
     return Sweep(**vars(listed), folder=folder)
 
 
-def _read_journal(folder: Path, sweep: Sweep) -> dict[tuple[str, int], Outcome]:
-    """The last outcome of each run that `sweep` lists. A line that a kill cut short is a run still to do."""
-    keys, seeds, outcomes = {cell.key for cell in sweep.cells}, set(sweep.seeds), {}
-    with reading(folder / JOURNAL), suppress(FileNotFoundError), (folder / JOURNAL).open("rb") as lines:
-        for line in lines:
-            with suppress(ValueError, LookupError, TypeError):
-                entry = json.loads(line)
-                if entry["key"] in keys and entry["seed"] in seeds:
-                    curve: Columns = {name: np.array(each, _kind(name)) for name, each in entry["curve"].items()}
-                    outcome = Outcome(entry["status"], entry["figures"], curve, entry["cause"])
-                    outcomes[entry["key"], entry["seed"]] = outcome
+def _read_journal(folder: Path, version: int) -> Outcomes:
+    """The last outcome of each run. A line that a kill cut short is a run still to do."""
+    outcomes: Outcomes = {}
+    with reading(folder / JOURNAL), (folder / JOURNAL).open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                entry = _unsealed(json.loads(line), version)
+                outcomes[entry["key"], entry["seed"]] = _decode_outcome(entry)
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                if not line.endswith(b"\n"):
+                    break  # what comes next may be the rest of it
+                if version != 1 or not isinstance(error, json.JSONDecodeError):
+                    raise ValueError(f"line {number} is damaged; delete that line, and its run is done again") from None
+                # Format 1 went on writing after a line that was cut.
+                _log.warning("%s: line %d is cut or damaged, and is left out", folder / JOURNAL, number)
     return outcomes
 
 
-def _kind(column: str) -> type:
-    return float if column == "return" else int
+def _decode_outcome(entry: dict[str, Any]) -> Outcome:
+    curve: Columns = {name: np.array(each, float if name == "return" else int) for name, each in entry["curve"].items()}
+    outcome = Outcome(entry["status"], entry["figures"], curve, entry["cause"])
+    whole = not curve or (curve.keys() == CURVE.keys() and len(set(map(len, curve.values()))) == 1)
+    if not whole or not (outcome.status == FAILED or (outcome.status == DONE and np.isfinite(outcome.final_return))):
+        raise ValueError
+    return outcome
+
+
+def _encode_outcome(run: tuple[str, int], outcome: Outcome) -> bytes:
+    curve = {name: [x if x == x else None for x in column.tolist()] for name, column in outcome.curve.items()}
+    return _sealed({"key": run[0], "seed": run[1], **vars(outcome), "curve": curve}, separators=(",", ":"))
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, default=asdict).encode())
+
+
+def _sealed(fields: dict[str, Any], **layout: Any) -> bytes:
+    return json.dumps(fields | {"crc32": _checksum(fields)}, default=asdict, **layout).encode() + b"\n"
+
+
+def _unsealed(fields: dict[str, Any], version: int) -> dict[str, Any]:
+    if (version != 1 or "crc32" in fields) and fields.pop("crc32", None) != _checksum(fields):
+        raise ValueError("it is damaged or was edited: its checksum does not match")
+    return fields
+
+
+def _store(folder: Path, sweep: Sweep, outcomes: Outcomes) -> None:
+    """In an order that leaves a sweep, wherever a kill comes."""
+    with replacing(folder / JOURNAL) as journal:
+        journal.writelines(_encode_outcome(*item) for item in outcomes.items())
+    for name in (RESULTS, CURVES):  # they must never outlive the manifest that they belong to
+        (folder / name).unlink(missing_ok=True)
+    write_whole(folder / MANIFEST, _sealed({name: getattr(sweep, name) for name in Listing.__annotations__}, indent=1))
+
+
+def _write_tables(folder: Path, sweep: Sweep) -> None:
+    write_csv(folder / RESULTS, list((results := sweep.results())[0]), results)
+    write_csv(folder / CURVES, [*(axis.name for axis in sweep.axes), "seed", *CURVE.values(), "status"], sweep.curves())
 
 
 class SweepWriter:
     def __init__(self, folder: Path, sweep: Sweep, journal: IO[bytes]) -> None:
-        self._folder, self._sweep, self._journal = folder, sweep, journal
+        self._folder, self.sweep, self._journal = folder, sweep, journal
         self.write_tables()
 
-    def keep(self, key: str, seed: int, outcome: Outcome) -> None:
-        curve = {name: [x if x == x else None for x in column.tolist()] for name, column in outcome.curve.items()}
-        entry = {"key": key, "seed": seed, **vars(outcome), "curve": curve}
-        self._journal.write(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
+    def keep(self, run: tuple[str, int], outcome: Outcome) -> None:
+        self._journal.write(_encode_outcome(run, outcome))
         self._journal.flush()
         if time.monotonic() > self._next_tables:
             self.write_tables()
 
     def write_tables(self) -> None:
-        began, results = time.monotonic(), self._sweep.results()
+        began = time.monotonic()
         os.fsync(self._journal.fileno())
-        write_csv(self._folder / RESULTS, list(results[0]), results)
-        columns = [*(axis.name for axis in self._sweep.axes), "seed", *CURVE.values()]
-        write_csv(self._folder / CURVES, columns, self._sweep.curves())
+        _write_tables(self._folder, self.sweep)
         self._next_tables = began + max(_INTERVAL, (time.monotonic() - began) / _TIME_SHARE)
 
 
 @contextmanager
 def writing(shown: Path, sweep: Sweep) -> Iterator[SweepWriter]:
-    """Lock the folder, and give `sweep` the finished runs that it holds. The system frees a killed process's lock."""
+    """Lock the folder. The writer's sweep is `sweep` with the finished runs that the folder holds."""
     with ExitStack() as closing:
         with claiming(shown) as folder:
             if (folder / MANIFEST).exists():
                 _read_manifest(folder)
-            elif {path.name for path in folder.iterdir()} - {LOCK, MANIFEST + DRAFT}:
+            elif not all(map(_is_left_by_a_start, folder.iterdir())):
                 raise not_empty(shown)
             try:
                 closing.enter_context(FileLock(folder / LOCK, timeout=0))
             except Timeout:
                 raise InputError(f"{shown}: another process is writing this sweep") from None
-            sweep.outcomes.update(item for item in _read_journal(folder, sweep).items() if item[1].status == DONE)
-            for name in (RESULTS, CURVES):  # they must never outlive the manifest that they belong to
-                (folder / name).unlink(missing_ok=True)
-            write_whole(folder / MANIFEST, _encode_manifest(sweep))
-            journal = closing.enter_context((folder / JOURNAL).open("a+b"))
-            _end_last_line(journal)
-        writer = SweepWriter(folder, sweep, journal)
+            sweep, finished = _take_over(folder, shown, sweep) if (folder / MANIFEST).exists() else (sweep, {})
+            _store(folder, sweep, finished)
+            writer = SweepWriter(folder, sweep, closing.enter_context((folder / JOURNAL).open("ab")))
         closing.callback(writer.write_tables)
         yield writer
 
 
-def _encode_manifest(sweep: Sweep) -> bytes:
-    fields = {"format": FORMAT} | {name: getattr(sweep, name) for name in Listing.__annotations__}
-    return (json.dumps(fields, indent=1, default=asdict) + "\n").encode()
+def _is_left_by_a_start(path: Path) -> bool:
+    return path.name in (LOCK, MANIFEST + DRAFT) or (path.name.startswith(JOURNAL) and not path.stat().st_size)
 
 
-def _end_last_line(journal: IO[bytes]) -> None:
-    journal.seek(max(journal.seek(0, os.SEEK_END) - 1, 0))
-    if journal.read(1) not in (b"", b"\n"):
-        journal.write(b"\n")
+def _take_over(folder: Path, shown: Path, sweep: Sweep) -> tuple[Sweep, Outcomes]:
+    """`sweep` as the successor of the folder's, and every finished run. No result goes out of reach."""
+    old = _read_manifest(folder)
+    finished = {run: each for run, each in _read_journal(folder, old.format).items() if each.status == DONE}
+    old, before = _with_outcomes(old, finished), {frozenset(cell.labels.items()): cell for cell in old.cells}
+    cells = [_succeeding(old, before.get(frozenset(cell.labels.items())), cell) for cell in sweep.cells]
+    sweep = _with_outcomes(replace(sweep, cells=cells), finished)
+    if changes := sweep.changes():
+        _log.warning("changed: %s; results from before are marked outdated until they are replaced", changes)
+
+    left = {cell.key for cell in old.cells} - {cell.key for cell in cells}
+    if lost := sum(key in left or (key, seed) not in sweep.outcomes for key, seed in old.outcomes):
+        name = next(name for number in count(1) if not (folder / (name := f"earlier-{number}")).exists())
+        (folder / name).mkdir()
+        _store(folder / name, old, old.outcomes)
+        _write_tables(folder / name, old)
+        runs = counted(lost, "finished run")
+        _log.warning("%s will be replaced or left out; the sweep as it stood is kept in %s", runs, shown / name)
+    return sweep, finished
+
+
+def _succeeding(old: Sweep, before: Cell | None, cell: Cell) -> Cell:
+    """A cell that was only partly run again goes on showing the results that it showed."""
+    if not before:
+        return cell
+    changed = [name for name in before.basis | cell.basis if before.basis.get(name) != cell.basis.get(name)]
+    if old.format == 1:
+        changed = ["medianrl's version, which scored the attackers' environments too"]
+    if old.is_outdated(before):
+        return replace(cell, earlier=before.earlier, changed=list(dict.fromkeys(before.changed + changed)))
+    return cell if before.key == cell.key else replace(cell, earlier=before.key, changed=changed)

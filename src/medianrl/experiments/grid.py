@@ -1,5 +1,6 @@
 """Checking the cells of a grid, and training and evaluating one of them with one seed."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from medianrl.aggregators.rules import Mean, build_rule
@@ -12,6 +13,7 @@ from medianrl.experiments.results import CURVE, DONE, FAILED, Outcome
 from medianrl.parcels import Packer, Parcel
 from medianrl.planning import make_plan
 from medianrl.plugins import cause
+from medianrl.runs.run import Run
 from medianrl.training import start_plan
 
 
@@ -29,10 +31,11 @@ class Trial(NamedTuple):
 
     parcel: Parcel
     evaluation_episodes: int
+    greedy: bool
 
     @classmethod
-    def of(cls, cell: CheckedCell, seed: int, evaluation_episodes: int, workers: int = 1) -> "Trial":
-        return cls(cell.parcel.with_options(seed=seed, workers=workers), evaluation_episodes)
+    def of(cls, cell: CheckedCell, seed: int, episodes: int, greedy: bool = False, workers: int = 1) -> "Trial":
+        return cls(cell.parcel.with_options(seed=seed, workers=workers), episodes, greedy)
 
 
 def check_cell(options: Options, pack: Packer) -> CheckedCell:
@@ -59,6 +62,14 @@ def _check_liars(options: Options) -> None:
         raise NotApplicable(f"the rule allows for at most {most} of {options.agents} agents, not {options.byzantine}")
 
 
+def _of_the_honest(run: Run) -> Run:
+    """Without the attackers' environments, which may be poisoned. If any agent may attack, none is set apart."""
+    options = run.options
+    honest = (options.attackers == "fixed" and options.agents - options.byzantine) or options.agents
+    kept = {"agents": honest, "agent_env_args": options.agent_env_args[:honest]}
+    return replace(run, options=options.model_copy(update=kept))
+
+
 def run_trial(trial: Trial) -> Outcome:
     """For a worker: it writes no file, and a failure is an outcome too."""
     try:
@@ -66,7 +77,7 @@ def run_trial(trial: Trial) -> Outcome:
             run = start_plan(plan)
         if run.stopped == "interrupted":
             return Outcome(FAILED, cause="KeyboardInterrupt")
-        returns = run.evaluate(trial.evaluation_episodes)
+        returns = _of_the_honest(run).evaluate(trial.evaluation_episodes, trial.greedy)
     except Exception as error:
         return Outcome(FAILED, cause=cause(error))
     last = {name: column[-1].item() for name, column in run.metrics.items() if len(column)}

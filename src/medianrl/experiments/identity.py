@@ -1,116 +1,90 @@
-"""A cell's key: a hash of all that decides its results, the same in every process."""
+"""What decides a cell's results: the options that a worker is sent, and the source files that it reads."""
 
-import dis
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from functools import cache, cached_property
-from types import CellType, CodeType, FunctionType, ModuleType
+import io
+import linecache
+import os
+import secrets
+import sys
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from medianrl import __version__
 from medianrl.experiments.grid import CheckedCell
-from medianrl.named import importable, label
-from medianrl.source_files import module_digest, own_digest
-
-# What Python keeps in a class for itself, some of it only once the class has been used.
-_BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "__doc__", "_abc_impl"}
+from medianrl.experiments.options import Sweeping
+from medianrl.source_files import imported_sources, own_digest
 
 
-class Keys:
+class Identities:
     """It reads each file once, so it serves one sweep."""
 
-    def __init__(self, evaluation_episodes: int) -> None:
-        self._shared, self._module = (__version__, own_digest(), evaluation_episodes), cache(module_digest)
+    def __init__(self, asked: Sweeping) -> None:
+        self._shared = {"medianrl's version": __version__, "medianrl's source": _digest(own_digest())}
+        self._scoring = {"evaluation_episodes": asked.evaluation_episodes, "greedy": asked.greedy}
+        self._sources, self._unique = cache(imported_sources), secrets.token_hex(8)
 
-    def __call__(self, cell: CheckedCell) -> str:
+    def __call__(self, cell: CheckedCell) -> tuple[str, dict[str, str]]:
+        """The cell's key, and a digest of each thing that it is made from."""
         idle = {"seed", "workers", "out", "preset", *(() if cell.resolved.byzantine else ("attack", "attackers"))}
-        options = {name: value for name, value in cell.resolved if name not in idle} | cell.contents
-        walk = _Walk(self._module, cell.parcel.registered)
-        named = [walk.named_by(value) for value in options.values()]
-        return walk.digest((self._shared, options, named)).hex()[:32]
+        options = {name: value for name, value in cell.resolved if name not in idle} | cell.contents | self._scoring
+        basis = dict(self._shared)
+        for name, value in options.items():
+            pickler = _Pickler(stream := io.BytesIO(), cell.parcel.registered)
+            pickler.dump(value)
+            basis[f"the option {name}"] = _digest(stream.getvalue())
+            if pickler.sourceless:
+                basis[f"{name}, whose source cannot be read"] = self._unique
+            for importer in sorted(pickler.importers):
+                basis |= {f"the file {_shown(path)}": _digest(text) for path, text in self._sources(*importer).items()}
+        return _digest(" ".join(basis.values()).encode()), basis
 
 
-class _Walk:
-    """Follows what a worker would be sent. A pickle's own bytes vary with addresses, hash seeds and line numbers."""
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes which modules a value needs, and leaves out what varies between processes. Nothing loads its pickles."""
 
-    def __init__(self, module: Any, registered: Mapping[str, Any]) -> None:
-        self._module, self._registered = module, registered
-        self._seen: dict[int, tuple[Any, bytes]] = {}
+    def __init__(self, stream: io.BytesIO, registered: Mapping[str, Any]) -> None:
+        super().__init__(stream)
+        self._registered, self.sourceless = registered, False
+        self.importers: set[tuple[str, str]] = set()
+        """Source texts whose imports count, each with its file."""
 
-    def named_by(self, text: Any) -> Any:
-        """What stands behind `module:name` or `module:Id-v0`."""
-        if not isinstance(text, str) or ":" not in text:
-            return None
-        module, _, name = text.partition(":")
-        return self._module(module.strip().removesuffix(".py")), name
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is str:
+            module, colon, name = value.partition(":")
+            if colon:
+                self._needs(module.strip().removesuffix(".py"))
+            # Pickles tell equal strings from identical ones.
+            return self._registered.get(name or value) or sys.intern(value)
+        return [type(value), *sorted(value, key=repr)] if type(value) in (set, frozenset) else None
 
-    def digest(self, value: Any) -> bytes:
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value, b"cycle"  # held, so that its id is not used again
-            pieces = (part if isinstance(part, bytes) else self.digest(part) for part in self._parts(value))
-            self._seen[id(value)] = value, hashlib.sha256(b"\0".join(pieces)).digest()
-        return self._seen[id(value)][1]
-
-    def _parts(self, value: Any) -> list[Any]:
-        kind = type(value).__qualname__.encode()
-        if type(value) is str and (spec := self._registered.get(value)):
-            return [value.encode(), self.named_by(spec.entry_point), spec]
-        if type(value) in (type(None), bool, int, float, complex, str, bytes):
-            return [repr(value).encode()]
-        if type(value) in (list, tuple):
-            return [kind, *value]
-        if type(value) is dict:
-            return [kind, *value.items()]
-        if isinstance(value, set | frozenset):
-            return [kind, *sorted(map(self.digest, value))]
-        if type(value) is np.ndarray and not value.dtype.hasobject:
-            return [repr((value.dtype, value.shape)).encode(), value.tobytes()]
-        if isinstance(value, ModuleType):
-            return [value.__name__, self._module(value.__name__)]
-        if isinstance(value, FunctionType | type) and (importable(value) or _is_built_in(value)):
-            return [label(value), self._module(value.__module__)]
-        return [kind, *self._by_value(getattr(value, "py_func", value))]
-
-    def _by_value(self, value: Any) -> list[Any]:
-        if isinstance(value, FunctionType):
-            names = dict.fromkeys(_arguments_of(value.__code__, "LOAD_GLOBAL", "LOAD_NAME"))
-            reached = {name: value.__globals__[name] for name in names if name in value.__globals__}
-            imported = map(self._module, _imports(value.__code__))
-            held = value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)
-            return [value.__code__, *held, reached, *imported]
+    def reducer_override(self, value: Any) -> Any:
+        self._needs(value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None))
+        if isinstance(value, FunctionType) and value.__module__ == "__main__":  # it travels whole, bar what it imports
+            source = "".join(linecache.getlines(file := value.__code__.co_filename))
+            self.importers.add((source, file))
+            self.sourceless |= not source and not Path(value.__globals__.get("__file__", "")).is_file()
         if isinstance(value, CodeType):
-            return [value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_argcount]
-        if isinstance(value, type):
-            return [value.__bases__, *sorted(item for item in vars(value).items() if item[0] not in _BOOKKEEPING)]
-        if isinstance(value, CellType):
-            with suppress(ValueError):  # its variable has no value yet
-                return [value.cell_contents]
-            return []
-        if isinstance(value, cached_property):
-            return [value.func]
-        reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
-        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
-        if isinstance(reduced, str):  # it travels by name
-            return [reduced, self._module(getattr(value, "__module__", None) or "")]
-        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+            return self.dispatch_table[CodeType](value.replace(co_filename="", co_firstlineno=1, co_linetable=b""))
+        if type(value).__module__.startswith("numba.") and hasattr(value, "py_func"):  # it has a random id
+            return tuple, ([value.py_func, value.targetoptions],)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:  # so has a script's class
+            return reduced[0], reduced[1][:-2], *reduced[2:]
+        return reduced
+
+    def _needs(self, module: Any) -> None:
+        if isinstance(module, str) and all(map(str.isidentifier, module.split("."))):
+            self.importers.add((f"import {module}", ""))
 
 
-def _is_built_in(value: Any) -> bool:
-    return isinstance(value, type) and value.__module__ == "builtins"
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _arguments_of(code: CodeType, *operations: str) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname in operations)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _arguments_of(constant, *operations)
-
-
-def _imports(code: CodeType) -> list[str]:
-    """The modules that a function may import when it is called."""
-    members = ["", *_arguments_of(code, "IMPORT_FROM")]
-    return [f"{module}.{member}" for module in _arguments_of(code, "IMPORT_NAME") for member in members]
+def _shown(path: Path) -> str:
+    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")

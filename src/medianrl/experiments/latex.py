@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from medianrl.experiments.facets import Matrix, marks
+from medianrl.experiments.facets import Matrix, mark_notes, marks
 from medianrl.experiments.results import Sweep, counted
 from medianrl.experiments.scores import Score, number
 
@@ -12,7 +12,7 @@ _ESCAPES = str.maketrans(
     # After \\ or \midrule, a bracket or a star would be read as an argument.
     | {character: "{" + character + "}" for character in "[]*"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "†": r"\dag{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "†": r"\dag{}", "‡": r"\ddag{}"}
 )
 
 
@@ -21,16 +21,14 @@ def escape(text: str) -> str:
 
 
 def latex_tables(sweep: Sweep, matrices: Sequence[Matrix]) -> str:
-    tables = (table for matrix in matrices for table in _tables(matrix, counted(len(sweep.seeds), "seed")))
+    tables = (table for matrix in matrices for table in _tables(matrix, sweep))
     return "% Needs \\usepackage{booktabs}.\n\n" + "\n".join(tables)
 
 
-def _tables(matrix: Matrix, seeds: str) -> Iterator[str]:
+def _tables(matrix: Matrix, sweep: Sweep) -> Iterator[str]:
     caption = f"{matrix.title}. " * bool(matrix.title)
-    caption += f"Final return: the interquartile mean of {seeds}, with its 95% bootstrap interval."
-    notes = {"†": " † Without the seeds that crashed.", "*": " * Some seeds are pending."}
-    used = "".join(marks(*row) for row in matrix.rows.values())
-    caption += "".join(note for mark, note in notes.items() if mark in used)
+    caption += f"Final return, which is {sweep.scored}: the interquartile mean of {counted(len(sweep.seeds), 'seed')},"
+    caption += " with its 95% bootstrap interval." + "".join(f" {note}." for note in mark_notes(*matrix.scores()))
 
     rows = [["", "worst attack" if len(matrix.attacks) > 1 else "attack", "return", "worst seed", "failed seeds"]]
     for rule, row in matrix.rows.items():

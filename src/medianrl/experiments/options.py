@@ -19,6 +19,7 @@ class Sweeping(Checked):
     seeds: Any = Field(10, description="runs per cell: a count, or a list such as 3,5,8")
     seed: Seed = Field(0, le=2**62, description="the first seed, if seeds is a count")
     evaluation_episodes: Episodes = Field(EVALUATION_EPISODES, description="fresh episodes that judge each run")
+    greedy: bool = Field(False, description="judge the policy's likeliest actions instead of sampled ones")
     workers: Workers | None = Field(None, description="runs at a time (default: all cores)")
     ray: str | None = Field(None, description="the address of a Ray cluster to share the runs out on")
     out: Folder | None = Field(None, description="the sweep's folder (default: runs/ and the file's name)")

@@ -65,9 +65,11 @@ def _header(sweep: Sweep) -> Iterator[Html]:
         yield tag("p", text, class_="alert")
     if counts[PENDING]:
         yield tag("p", "This sweep is not finished: * marks a figure with seeds still to come.", class_="alert")
+    if changes := sweep.changes():
+        yield tag("p", f"‡ marks an outdated figure, with its curves: since then {changes} changed.", class_="alert")
     yield _note(
-        f"A run's final return is its mean over {counted(sweep.evaluation_episodes, 'fresh episode')} of the sampled"
-        " policy. A cell shows the interquartile mean over seeds and, in brackets, its 95% bootstrap interval"
+        f"A run's final return is {sweep.scored}."
+        " A cell shows the interquartile mean over seeds and, in brackets, its 95% bootstrap interval"
         f" ({RESAMPLES:,} resamples)." + " With under five seeds, intervals are too narrow." * (len(sweep.seeds) < 5)
     )
 

@@ -4,7 +4,6 @@ import io
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -33,6 +32,8 @@ class Report:
     summary: list[dict[str, Any]] = field(repr=False)
     """The rows of summary.csv: one per cell."""
     matrices: list[Matrix] = field(repr=False)
+    scored: str = field(repr=False)
+    """What a final return is."""
 
 
 def report(source: Sweep | str | os.PathLike[str], /, **options: Any) -> Report:
@@ -56,7 +57,7 @@ def report(source: Sweep | str | os.PathLike[str], /, **options: Any) -> Report:
     for name, content in files.items():
         write_whole(folder / name, content)
     write_csv(folder / _SUMMARY, list(summary[0]), summary)
-    return Report(out / PAGE, [out / name for name in names], summary, matrices)
+    return Report(out / PAGE, [out / name for name in names], summary, matrices, sweep.scored)
 
 
 def _earlier_files(folder: Path, shown: Path) -> set[str]:
@@ -75,26 +76,28 @@ def _draw(sweep: Sweep, matrices: Sequence[Matrix], series: Sequence[Series], x_
 
     from medianrl.experiments import charts
     from medianrl.experiments.page import Tiles, render_page
+    from medianrl.runs.figures import warn_of_boxes
 
     files: dict[str, bytes] = {}
+    boxes: set[str] = set()
 
     def save(figure: Any, stem: str, **settings: Any) -> bytes:
         for kind, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
-            figure.savefig(stream := io.BytesIO(), format=kind, dpi="figure", metadata=metadata, **settings)
+            boxes.update(figure.save(stream := io.BytesIO(), format=kind, dpi="figure", metadata=metadata, **settings))
             files[f"{stem}.{kind}"] = stream.getvalue()
         return stream.getvalue()
 
     curves: list[Tiles] = [()] * len(matrices)
     shares: list[Tiles] = [()] * len(series)
-    with rc_context(charts.STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with rc_context(charts.STYLE):
         for index, suffix in _drawn(matrices, [matrix.title for matrix in matrices]):
-            save(charts.draw_heat_map(matrices[index]), f"heatmap{suffix}", bbox_inches="tight")
+            save(charts.draw_heat_map(matrices[index], sweep.policy), f"heatmap{suffix}", bbox_inches="tight")
             tiled = charts.draw_curves(matrices[index], x_axis)
             curves[index] = tiled.tiles(save(tiled.figure, f"curves{suffix}"))
         for index, suffix in _drawn([each.matrices[0] for each in series], [each.title for each in series]):
-            tiled = charts.draw_shares(series[index])
+            tiled = charts.draw_shares(series[index], sweep.policy)
             shares[index] = tiled.tiles(save(tiled.figure, f"share{suffix}"))
+    warn_of_boxes(boxes)
     page = render_page(sweep, list(zip(matrices, curves, strict=True)), list(zip(series, shares, strict=True)))
     return files | {PAGE: _encoded(page)}
 

@@ -1,19 +1,31 @@
 """What a sweep lists and what it has found, as plain data."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from medianrl.runs.metrics import Columns
 
 Label = str | int | float
-DONE, FAILED, NOT_APPLICABLE, PENDING = "done", "failed", "not-applicable", "pending"
+FORMAT = 2
+STATUSES = DONE, FAILED, NOT_APPLICABLE, PENDING, OUTDATED = "done", "failed", "not-applicable", "pending", "outdated"
 
 # From the columns of metrics.csv to those of curves.csv, where `episodes` may be an axis.
 CURVE = {"round": "round", "episodes": "episodes_done", "steps": "steps_done", "return": "return"}
 _FIGURES = ("return", "return_std", "rounds_done", "episodes_done", "steps_done", "seconds", "dropped", "stopped")
-SCORES = ("iqm", "low", "high", "worst_seed", "failed_share", "failed_below", "finished", "crashed", "pending")
+SCORES = (
+    "iqm",
+    "low",
+    "high",
+    "worst_seed",
+    "failed_share",
+    "failed_below",
+    "finished",
+    "crashed",
+    "pending",
+    OUTDATED,
+)
 RESERVED_COLUMNS = ("status", *_FIGURES, "cause", "round", *SCORES)
 
 
@@ -28,7 +40,7 @@ class Outcome:
 
     @property
     def final_return(self) -> float:
-        """The mean over fresh episodes of the sampled policy."""
+        """The mean over fresh episodes."""
         return float(self.figures["return"])
 
 
@@ -49,6 +61,12 @@ class Cell:
     """Equal for cells that would give equal results. Empty if the cell is not applicable."""
     cause: str = ""
     """Why it is not applicable."""
+    basis: dict[str, str] = field(default_factory=dict, repr=False)
+    """A digest of each thing that the key is made from."""
+    earlier: str = ""
+    """The key that it had before something changed. Those results stand in until it has run again."""
+    changed: list[str] = field(default_factory=list)
+    """What has changed since then."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +80,19 @@ class Listing:
     seeds: list[int]
     axes: list[Axis]
     cells: list[Cell]
+    greedy: bool = False
+    format: int = FORMAT
+
+    @property
+    def policy(self) -> str:
+        return "greedy" if self.greedy else "sampled"
+
+    @property
+    def scored(self) -> str:
+        """What a final return is."""
+        agents = "all" if self.format == 1 else "the honest"
+        episodes = counted(self.evaluation_episodes, "fresh episode")
+        return f"the mean over {episodes} of the {self.policy} policy, in {agents} agents' environments"
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +104,18 @@ class Sweep(Listing):
     def outcome(self, cell: Cell, seed: int) -> Outcome:
         if not cell.key:
             return Outcome(NOT_APPLICABLE, cause=cell.cause)
-        return self.outcomes.get((cell.key, seed)) or Outcome(PENDING)
+        if outcome := self.outcomes.get((cell.key, seed)):
+            return outcome
+        if outcome := self.outcomes.get((cell.earlier, seed)):
+            return replace(outcome, status=OUTDATED, cause=f"from before a change to {', '.join(cell.changed)}")
+        return Outcome(PENDING)
+
+    def is_outdated(self, cell: Cell) -> bool:
+        return any(self.outcome(cell, seed).status == OUTDATED for seed in self.seeds)
+
+    def changes(self) -> str:
+        """What has changed since the outdated results were made."""
+        return ", ".join(dict.fromkeys(name for cell in filter(self.is_outdated, self.cells) for name in cell.changed))
 
     def _runs(self) -> Iterator[tuple[Cell, int, Outcome]]:
         return ((cell, seed, self.outcome(cell, seed)) for cell in self.cells for seed in self.seeds)
@@ -92,12 +134,12 @@ class Sweep(Listing):
         for cell, seed, outcome in self._runs():
             run, names = {**cell.labels, "seed": seed}, [CURVE[name] for name in outcome.curve]
             for values in zip(*(column.tolist() for column in outcome.curve.values()), strict=True):
-                yield run | dict(zip(names, values, strict=True))
+                yield run | dict(zip(names, values, strict=True)) | {"status": outcome.status}
 
     def counts(self) -> dict[str, int]:
         """Rows of results.csv, by status."""
         statuses = [outcome.status for _, _, outcome in self._runs()]
-        return {status: statuses.count(status) for status in (DONE, FAILED, NOT_APPLICABLE, PENDING)}
+        return {status: statuses.count(status) for status in STATUSES}
 
     def failures(self) -> list[dict[str, Any]]:
         """One entry per cell and cause."""

@@ -1,7 +1,7 @@
 """A cell's figures over its seeds."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ class Score:
     """Those that finished."""
     crashed: int
     pending: int
+    outdated: bool
+    """Whether its runs are all from before a change. Old and new are never averaged."""
     failed_below: float | None
     iqm: float | None = None
     low: float | None = None
@@ -68,7 +70,8 @@ def task_of(cell: Cell) -> tuple[Any, ...]:
 
 
 def score_cells(sweep: Sweep, failed_below: float | None) -> list[Score]:
-    outcomes = [[sweep.outcome(cell, seed) for seed in sweep.seeds] for cell in sweep.cells]
+    shown = [replace(cell, key=cell.earlier) if sweep.is_outdated(cell) else cell for cell in sweep.cells]
+    outcomes = [[sweep.outcome(cell, seed) for seed in sweep.seeds] for cell in shown]
     finished = [[run for run in runs if run.status == DONE] for runs in outcomes]
     by_task = defaultdict(list)
     for cell, runs in zip(sweep.cells, finished, strict=True):
@@ -84,7 +87,8 @@ def score_cells(sweep: Sweep, failed_below: float | None) -> list[Score]:
         if len(returns) > 1:
             figures["low"], figures["high"] = bootstrap_interval(returns)
         threshold = thresholds.get(task_of(cell)) if cell.key else None
-        scores.append(Score(cell, done, statuses.count(FAILED), statuses.count(PENDING), threshold, **figures))
+        crashed, pending = statuses.count(FAILED), statuses.count(PENDING)
+        scores.append(Score(cell, done, crashed, pending, sweep.is_outdated(cell), threshold, **figures))
     return scores
 
 

@@ -14,7 +14,7 @@ from medianrl.experiments.design import Design, naming, options_set, read_design
 from medianrl.experiments.executors import in_processes, on_ray
 from medianrl.experiments.folder import writing
 from medianrl.experiments.grid import CheckedCell, Trial, check_cell
-from medianrl.experiments.identity import Keys
+from medianrl.experiments.identity import Identities
 from medianrl.experiments.results import Axis, Cell, Label, Outcome, Sweep, cell_name
 from medianrl.federation.ray_connection import check_address
 from medianrl.parcels import Packer
@@ -62,14 +62,19 @@ def run_sweep(
         check_address(design.asked.ray)
     asked, (cells, runnable) = design.asked, _check_cells(design)
     axes = [Axis(axis, [each.label for each in levels], options_set(levels)) for axis, levels in design.axes.items()]
-    found = Sweep(name, __version__, asked.evaluation_episodes, asked.seed_list(), axes, cells, {}, out)
+    found = Sweep(
+        name, __version__, asked.evaluation_episodes, asked.seed_list(), axes, cells, asked.greedy, folder=out
+    )
     labels, workers = {cell.key: cell.labels for cell in reversed(cells)}, asked.workers or machine.cores()
 
     with exit_on_sigterm(), writing(out, found) if out else nullcontext() as writer:
+        found = writer.sweep if writer else found
         # Seed by seed, so that a half-finished sweep already shows every cell.
         runs = [(key, seed) for seed in found.seeds for key in runnable if (key, seed) not in found.outcomes]
         cores_each = 1 if asked.ray else max(workers // max(len(runs), 1), 1)
-        trials = [Trial.of(runnable[key], seed, asked.evaluation_episodes, cores_each) for key, seed in runs]
+        trials = [
+            Trial.of(runnable[key], seed, asked.evaluation_episodes, asked.greedy, cores_each) for key, seed in runs
+        ]
         on_start(found, len(runs))
         finished = on_ray(trials, asked.ray, asked.workers) if asked.ray else in_processes(trials, workers)
         try:
@@ -78,7 +83,7 @@ def run_sweep(
                     key, seed = runs[index]
                     found.outcomes[key, seed] = outcome
                     if writer:
-                        writer.keep(key, seed, outcome)
+                        writer.keep((key, seed), outcome)
                     if callback:
                         callback(SweepProgress(done, len(runs), labels[key], seed, outcome))
         except KeyboardInterrupt:
@@ -88,7 +93,7 @@ def run_sweep(
 
 def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
     """Every cell, and by key one of each set of cells that are the same run."""
-    cells, key_of, pack = [], Keys(design.asked.evaluation_episodes), Packer()
+    cells, identify, pack = [], Identities(design.asked), Packer()
     runnable: dict[str, CheckedCell] = {}
     for levels in design.cells():
         labels = {axis: level.label for axis, level in levels.items()}
@@ -99,8 +104,9 @@ def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
             except NotApplicable as reason:
                 cells.append(Cell(labels, _recorded(options), "", str(reason)))
                 continue
-        cells.append(Cell(labels, _recorded(checked.resolved), key_of(checked)))
-        runnable.setdefault(cells[-1].key, checked._replace(contents={}))
+        key, basis = identify(checked)
+        cells.append(Cell(labels, _recorded(checked.resolved), key, basis=basis))
+        runnable.setdefault(key, checked._replace(contents={}))
     return cells, runnable
 
 

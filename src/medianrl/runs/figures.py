@@ -1,12 +1,18 @@
 """A run's pictures."""
 
 import io
+import logging
 import textwrap
+import warnings
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, figure
+from matplotlib import colormaps, figure, font_manager
 from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.ft2font import FT2Font
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from medianrl.config import Options
@@ -25,10 +31,60 @@ class Figure(figure.Figure):
         self.savefig(image, format="png")
         return image.getvalue()
 
+    def savefig(self, *arguments: Any, **settings: Any) -> None:
+        warn_of_boxes(self.save(*arguments, **settings))
+
+    def save(self, *arguments: Any, **settings: Any) -> set[str]:
+        """`savefig`, which leaves it to the caller to tell of the characters that no font has."""
+        boxes = self.choose_fonts()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            super().savefig(*arguments, **settings)
+        return boxes
+
+    def choose_fonts(self) -> set[str]:
+        """Give each text further fonts for the characters that its own lacks. Returns those that none has."""
+        lacking = {}
+        for text in self.findobj(Text):
+            if not text.get_text().isascii():
+                font = font_manager.get_font(font_manager.findfont(text.get_fontproperties()))
+                lacking[text] = {
+                    each for each in text.get_text() if each != "\n" and not font.get_char_index(ord(each))
+                }
+        families, boxes = _fonts_for(frozenset().union(*lacking.values()))
+        for text in filter(lacking.get, lacking):
+            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *families])))
+        return set(boxes)
+
+
+@lru_cache
+def _fonts_for(characters: frozenset[str]) -> tuple[list[str], frozenset[str]]:
+    """Few families that have the characters, and the characters left over. Matplotlib's list misses newer fonts."""
+    manager, families, has = font_manager.fontManager, [], {}
+    for file in sorted({*font_manager.findSystemFonts(), *(f.fname for f in manager.ttflist)} if characters else ()):
+        with suppress(OSError, RuntimeError):  # not a font that FreeType reads
+            font = FT2Font(file)
+            if font.scalable and not font.get_char_index(0xFFFF):  # a last-resort font has a box for everything
+                has[file, font.family_name] = {each for each in characters if font.get_char_index(ord(each))}
+    while has and has[best := max(has, key=lambda font: len(has[font] & characters))] & characters:
+        manager.addfont(best[0])
+        families.append(best[1])
+        characters -= has[best]
+    return families, characters
+
+
+def warn_of_boxes(characters: set[str]) -> None:
+    if characters:
+        logging.getLogger("medianrl").warning(
+            "no installed font has %r, so figures show boxes; install one that does (for Chinese, Noto Sans CJK)",
+            "".join(sorted(characters))[:20],
+        )
+
 
 def _titled(options: Options, size: tuple[float, float]) -> Figure:
     picture = Figure(figsize=size, dpi=120, layout="constrained")
     picture.suptitle(textwrap.shorten(describe(options), 100), fontsize=10, parse_math=False)
+    picture.choose_fonts()  # a notebook may draw it without savefig
     return picture
 
 
