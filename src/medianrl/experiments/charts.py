@@ -11,6 +11,7 @@ from matplotlib.colors import to_hex
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from PIL import Image
+from rich.cells import cell_len
 
 from medianrl.experiments.facets import WORST, Matrix, Series, mark_notes, share
 from medianrl.experiments.scores import Score
@@ -80,7 +81,8 @@ def draw_heat_map(matrix: Matrix, policy: str) -> Figure:
     axes.set_xticks(np.arange(len(headings)) + 0.5, headings, rotation=40, ha="right", rotation_mode="anchor")
     axes.set_yticks(np.arange(len(rules)) + 0.5, rules)
     axes.tick_params(length=0)
-    lines = [matrix.title, f"final return of the {policy} policy, interquartile mean", *mark_notes(*matrix.scores())]
+    lines = [matrix.title, f"final return of the {policy} policy, interquartile mean"]
+    lines += [textwrap.fill(note, 70) for note in mark_notes(*matrix.scores())]
     axes.set_title("\n".join(filter(None, lines)), loc="left", fontsize=9)
     return figure
 
@@ -130,7 +132,7 @@ def _tiled(title: str, titles: list[str], rules: Sequence[str], x: str, y: str) 
     columns = -(-len(titles) // rows)
     width, names = columns * _TILE[0], [textwrap.fill(rule, 45) for rule in rules]
     heading = textwrap.wrap(title, int(12 * width))
-    across = max(int(width / (0.7 + 0.065 * min(max(map(len, rules)), 45))), 1)
+    across = max(int(width / (0.7 + 0.065 * min(max(map(cell_len, rules)), 45))), 1)
     legend_lines = -(-len(rules) // across) * max(name.count("\n") + 1 for name in names)
     top = 0.2 * len(heading) + 0.05
     height = top + rows * _TILE[1] + 0.18 * legend_lines + 0.2

@@ -13,7 +13,7 @@ WORST, NO_ATTACK = "worst attack", "no attack"
 _MARKS = {
     "†": ("crashed", "without crashed seeds"),
     "*": ("pending", "seeds pending"),
-    "‡": ("outdated", "outdated: from before a change"),
+    "‡": ("outdated", "outdated: from before a change to {}"),
 }
 _RULE = {"aggregator", "pre_aggregation", "algorithm"}
 _ATTACK = {"attack", "byzantine", "attackers"}
@@ -71,7 +71,8 @@ def marks(*scores: Score) -> str:
 
 
 def mark_notes(*scores: Score) -> list[str]:
-    return [f"{mark} {_MARKS[mark][1]}" for mark in marks(*scores)]
+    changes = ", ".join(dict.fromkeys(name for score in scores if score.outdated for name in score.cell.changed))
+    return [f"{mark} {_MARKS[mark][1].format(changes)}" for mark in marks(*scores)]
 
 
 class Series(NamedTuple):

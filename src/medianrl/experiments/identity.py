@@ -58,8 +58,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             module, colon, name = value.partition(":")
             if colon:
                 self._needs(module.strip().removesuffix(".py"))
-            # Pickles tell equal strings from identical ones.
-            return self._registered.get(name or value) or sys.intern(value)
+            if spec := self._registered.get(name or value):
+                return value.encode(), spec
+            return sys.intern(value)  # pickles tell equal strings from identical ones
         return [type(value), *sorted(value, key=repr)] if type(value) in (set, frozenset) else None
 
     def reducer_override(self, value: Any) -> Any:
