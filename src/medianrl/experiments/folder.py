@@ -13,14 +13,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from medianrl.errors import InputError
 from medianrl.experiments.results import CURVE, DONE, FAILED, FORMAT, Cell, Listing, Outcome, Sweep, counted
 from medianrl.experiments.tables import write_csv
-from medianrl.runs.files import DRAFT, claiming, not_empty, reading, replacing, write_whole
-from medianrl.runs.layout import LOCK
+from medianrl.runs.files import DRAFT, LOCK, claiming, locking, not_empty, reading, replacing, write_whole
 from medianrl.runs.metrics import Columns
 
 MANIFEST, JOURNAL, RESULTS, CURVES = "sweep.json", "outcomes.jsonl", "results.csv", "curves.csv"
@@ -149,10 +147,7 @@ def writing(shown: Path, sweep: Sweep) -> Iterator[SweepWriter]:
                 _read_manifest(folder)
             elif not all(map(_is_left_by_a_start, folder.iterdir())):
                 raise not_empty(shown)
-            try:
-                closing.enter_context(FileLock(folder / LOCK, timeout=0))
-            except Timeout:
-                raise InputError(f"{shown}: another process is writing this sweep") from None
+            closing.enter_context(locking(folder, "sweep"))
             sweep, finished = _take_over(folder, shown, sweep) if (folder / MANIFEST).exists() else (sweep, {})
             _store(folder, sweep, finished)
             writer = SweepWriter(folder, sweep, closing.enter_context((folder / JOURNAL).open("ab")))
