@@ -1,6 +1,7 @@
 """Tiny Gymnasium environments with known answers."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 import medianrl
+from medianrl.agent.gym.sharing import SEEDS
 
 TINY = {"agents": 2, "episodes": 3, "rounds": 2, "workers": 1}
 
@@ -32,15 +34,19 @@ class Counting(gymnasium.Env):
 
 
 class Recording(gymnasium.Env):
-    """Random observations, rewards and lengths. Appends each episode's (observation, action, reward) to `log`."""
+    """Random observations, rewards and lengths. Appends each episode's (observation, action, reward) to `log`.
+
+    The episodes that only look for a shared simulator are left out.
+    """
 
     def __init__(self, observations, actions, log):
         self.observation_space, self.action_space, self.log = observations, actions, log
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.log.append(episode := [])
-        self.episode = episode
+        self.episode = []
+        if seed not in SEEDS:
+            self.log.append(self.episode)
         return self.observe(), {}
 
     def observe(self):
@@ -68,14 +74,22 @@ class Traced(gymnasium.Wrapper):
         with (self.folder / f"{event}-{os.getpid()}").open("a") as stream:
             stream.write(".")
 
+    def reset(self, *, seed=None, options=None):
+        self.probed = seed in SEEDS
+        return super().reset(seed=seed, options=options)
+
     def step(self, action):
-        if self.parent == os.getpid():
+        if self.probed:
+            pass
+        elif self.parent == os.getpid():
             wait_until(lambda: any(self.folder.glob("stepped-*")))
         else:
             self.note("stepped")
             if self.elsewhere == "crash" and not (self.folder / "crashed").exists():
                 (self.folder / "crashed").touch()
                 os._exit(7)
+            if self.elsewhere == "exit":
+                sys.exit(0)
             if self.elsewhere == "hang":
                 time.sleep(600)
         return super().step(action)

@@ -169,7 +169,7 @@ def test_short_episodes_of_a_vector_count_no_more_than_long_ones(mode):
         (None, 5, 2, 2, 2),
         (None, 5, 8, 5, 8),
         (None, None, 7, 7, 7),
-        (None, None, None, 1000, 1000),
+        (1001, None, None, 1001, 10_000),
     ],
 )
 def test_time_limits(length, limit, horizon, played, stated):
@@ -201,7 +201,8 @@ def test_an_environments_own_vector_version_is_used_and_agrees(monkeypatch):
         (lambda: (np.array([1e39]), 1, True, False, {}), "an observation holds a NaN or an infinity"),
         (lambda: ([0], np.inf, True, False, {}), "a reward is a NaN or an infinity"),
         (lambda: 1 / 0, "ZeroDivisionError: division by zero (test_gym.py, line "),
-        (lambda: ([0], 1, True, {}), "ValueError: not enough values"),
+        (lambda: ([0], 1, True, {}), "TypeError: step must return"),
+        (lambda: sys.exit(0), "RuntimeError: it called sys.exit(0) (test_gym.py, line "),
     ],
 )
 def test_a_failure_costs_one_agent_one_round(result, message, caplog):

@@ -1,16 +1,31 @@
 """The layout of an observation: how tuples, dicts and arrays become one row of numbers."""
 
 import math
+import reprlib
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import getitem
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from medianrl.arrays import Floats
 
 _LARGEST = float(np.finfo(np.float32).max)  # the policy runs in float32
+
+
+def numbers(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    """`value` as an array. It must have this very shape, since broadcasting or reshaping would hide a mistake."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths, not the shape {shape}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be numeric, not {reprlib.repr(value)}")
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, not {shape}")
+    return array
 
 
 @dataclass(frozen=True)
@@ -28,8 +43,15 @@ class Part:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @cached_property
+    def name(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
     def within(self, observation: Any) -> Any:
-        return reduce(getitem, self.path, observation)
+        try:
+            return reduce(getitem, self.path, observation)
+        except (LookupError, TypeError):
+            raise ValueError(f"{self.name} is missing from {reprlib.repr(observation)}") from None
 
 
 @dataclass(frozen=True)
@@ -77,7 +99,10 @@ class Layout:
 
     def flatten(self, observation: Any, batch: tuple[int, ...] = ()) -> Floats:
         """The row of an observation, or the rows of a `batch` of them as a vector environment gives them."""
-        pieces = [np.reshape(part.within(observation), (*batch, part.size)) for part in self.parts]
+        pieces = [
+            numbers(part.name, part.within(observation), batch + part.shape).reshape((*batch, part.size))
+            for part in self.parts
+        ]
         return np.concatenate(pieces, axis=-1, dtype=np.float64)
 
     def fault(self, rows: Floats) -> str | None:

@@ -8,6 +8,7 @@ import math
 import os
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -36,10 +37,17 @@ COMMANDS = {
 def program() -> int:
     """`main`, as a process of its own."""
     # Searching the libraries' objects for garbage, as they load and again at exit, would take a fifth of a short run.
-    gc.set_threshold(100_000)
+    gc.callbacks.append(partial(_spare_imports, set()))
     atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     return main()
+
+
+def _spare_imports(module_counts: set[int], phase: str, info: object) -> None:
+    """Before a collection that follows an import, exempt all that exists. A run's own garbage comes later."""
+    if len(sys.modules) not in module_counts:
+        module_counts.add(len(sys.modules))
+        gc.freeze()
 
 
 def main(words: list[str] | None = None) -> int:

@@ -6,6 +6,9 @@ from typing import Any
 from medianrl.observations import Layout
 from medianrl.spaces import ActionSpace
 
+DEFAULT_HORIZON = 10_000
+"""For an environment that declares no time limit."""
+
 
 @dataclass(frozen=True, eq=False)
 class Task:
@@ -28,6 +31,10 @@ class Task:
 
     def settings_of(self, agent: int) -> Any:
         return self.settings[agent % len(self.settings)]
+
+    def planned_steps(self, horizon: int) -> int:
+        """How long to expect an episode to be, when estimating memory. The default horizon is only a last resort."""
+        return horizon // 10 if horizon == DEFAULT_HORIZON else horizon
 
     @property
     def returns(self) -> tuple[float, float] | None:

@@ -23,7 +23,7 @@ def with_pictures(options: Options, source: Any) -> Options:
     arguments = options.env_args | dict(*options.agent_env_args)
     if not callable(source) or _takes_render_mode(source):
         arguments["render_mode"] = _MODE
-    return options.model_copy(update={"env_args": arguments, "agent_env_args": (), "one_instance": True})
+    return options.model_copy(update={"env_args": arguments, "agent_env_args": (), "one_instance": True, "workers": 1})
 
 
 def _takes_render_mode(factory: Any) -> bool:
@@ -35,7 +35,11 @@ def _takes_render_mode(factory: Any) -> bool:
 
 
 def shoot(task: Any, job: Job, fps: float | None) -> tuple[float, bytes]:
-    (env,) = task.instances
+    (instance,) = task.instances
+    return instance.submit(_shoot, task, instance.env, job, fps).result()  # type: ignore[no-any-return]
+
+
+def _shoot(task: Any, env: Any, job: Job, fps: float | None) -> tuple[float, bytes]:
     if task.is_vector:
         raise InputError("env: a vector environment cannot be rendered; give a single one as env")
     if env.render_mode != _MODE:

@@ -10,8 +10,25 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from medianrl.arrays import Floats
-from medianrl.envs.gym import close_env
+from medianrl.envs.gym_instances import close_env
 from medianrl.envs.task import Task
+from medianrl.observations import numbers
+
+_RETURNS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
+
+
+def _returned(method: str, result: Any) -> Any:
+    names, is_sequence = _RETURNS[method], isinstance(result, tuple) or (method == "step" and isinstance(result, list))
+    if not is_sequence or len(result) != len(names):
+        found = f"{len(result)} values" if is_sequence else type(result).__name__
+        raise TypeError(f"{method} must return ({', '.join(names)}), not {found}")
+    return result
+
+
+def _read_step(task: Task, result: Any, batch: tuple[int, ...]) -> list[Any]:
+    """The rows, the rewards and the two flags, or an error that names the mistake."""
+    rows = task.observations.flatten(_returned("step", result)[0], batch)
+    return [rows, *(numbers(_RETURNS["step"][place], result[place], batch) for place in (1, 2, 3))]
 
 
 class Instances:
@@ -19,26 +36,32 @@ class Instances:
 
     def __init__(self, task: Task, first: Any, make: Callable[[], Any], width: int) -> None:
         self._task, self._envs, self._make, self.width = task, [first], make, width
-        self._flatten = None if task.observations.is_flat else task.observations.flatten
+        self._row_shape = task.observations.parts[0].shape if task.observations.is_flat else None
 
     def reset(self, seeds: list[int], rows: Floats) -> None:
         while len(self._envs) < len(seeds):
             self._envs.append(self._make())
         for lane, (env, seed) in enumerate(zip(self._envs, seeds, strict=False)):
-            result = env.reset(seed=seed)
-            if not isinstance(result, tuple) or len(result) != 2:
-                raise TypeError("reset must return (observation, info)")
-            rows[lane] = self._task.observations.flatten(result[0])
+            rows[lane] = self._task.observations.flatten(_returned("reset", env.reset(seed=seed))[0])
 
     def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats) -> list[int]:
         """Write the observations and `rewards[lane, 0]` of the `live` lanes, and return those that go on."""
-        envs, flatten, going = self._envs, self._flatten, []
+        envs, flatten, shape, going = self._envs, self._task.observations.flatten, self._row_shape, []
         actions = self._task.actions.one_by_one(actions)
         for lane in live:
-            observation, rewards[lane], terminated, truncated, _ = envs[lane].step(actions[lane])
-            rows[lane] = flatten(observation) if flatten else observation
-            if not (terminated or truncated):
-                going.append(lane)
+            result = envs[lane].step(actions[lane])
+            try:  # the full checks are slow, so they run only to explain an error
+                seen, reward, terminated, truncated, _ = result
+                is_row = getattr(seen, "shape", False) == shape or (shape == () and type(seen) is int)
+                rows[lane] = seen if is_row else flatten(seen)
+                rewards[lane] = reward + 0  # NumPy would take None and text
+                if not (ended := terminated or truncated):
+                    going.append(lane)
+                elif isinstance(ended, dict | str):
+                    raise TypeError
+            except (TypeError, ValueError):
+                _read_step(self._task, result, ())
+                raise
         return going
 
     def close(self) -> None:
@@ -50,19 +73,22 @@ class Vector:
     """A vector environment, in any autoreset mode. What its members do after their first episode is ignored."""
 
     def __init__(self, task: Task, env: Any) -> None:
-        self._flatten, self._env, self.width = task.observations.flatten, env, env.num_envs
+        self._task, self._env, self.width = task, env, int(env.num_envs)
+        self._dtype = env.single_action_space.dtype
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._needs_reset = mode in (AutoresetMode.DISABLED, AutoresetMode.DISABLED.value)
 
     def reset(self, seeds: list[int], rows: Floats) -> None:
-        rows[:] = self._flatten(self._env.reset(seed=seeds[0])[0], (self.width,))[: len(rows)]
+        seen, _ = _returned("reset", self._env.reset(seed=seeds[0]))
+        rows[:] = self._task.observations.flatten(seen, (self.width,))[: len(rows)]
 
     def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats) -> list[int]:
         if len(actions) < self.width:
             actions = actions[np.arange(self.width) % len(actions)]
-        observations, earned, terminated, truncated, _ = self._env.step(actions)
+        result = self._env.step(actions.astype(self._dtype, copy=False))
+        seen, earned, terminated, truncated = _read_step(self._task, result, (self.width,))
         lanes, ended = np.array(live), np.logical_or(terminated, truncated)
-        rows[lanes], rewards[lanes, 0] = self._flatten(observations, (self.width,))[lanes], np.asarray(earned)[lanes]
+        rows[lanes], rewards[lanes, 0] = seen[lanes], earned[lanes]
         if self._needs_reset and ended.any():
             self._env.reset(options={"reset_mask": ended})
         return list(lanes[~ended[lanes]].tolist())

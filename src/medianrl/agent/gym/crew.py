@@ -1,8 +1,12 @@
-"""Players that take work from one queue, each on a thread of its own. One in this process only bridges the start."""
+"""Worker processes that take work from one queue. Until one is ready, the thread that waits for a result plays.
+
+That is the caller's thread, since an environment may need the main one.
+"""
 
 import logging
 import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
@@ -15,29 +19,49 @@ from medianrl.plugins import cause
 _HIRING_DELAY = 0.3
 
 
+class _Share(Future[list[Wave]]):
+    def __init__(self, bridge: Callable[["_Share"], None]) -> None:
+        super().__init__()
+        self._bridge = bridge
+
+    def result(self, timeout: float | None = None) -> list[Wave]:
+        self._bridge(self)
+        return super().result(timeout)
+
+
 class Crew:
-    def __init__(self, stopping: threading.Event) -> None:
-        self._work, self._stopping = queue.SimpleQueue[Any](), stopping
-        self._members: dict[threading.Thread, Player | RemotePlayer] = {}
+    def __init__(self, local: Player, stopping: threading.Event) -> None:
+        self._local, self._work, self._stopping = local, queue.SimpleQueue[Any](), stopping
+        self._members: dict[threading.Thread, RemotePlayer] = {}
         self._complained, self._relieved = threading.Lock(), threading.Event()
 
     def __len__(self) -> int:
         return len(self._members)
 
-    def add(self, player: Player | RemotePlayer) -> None:
+    def add(self, player: RemotePlayer) -> None:
         thread = threading.Thread(target=self._serve, args=(player,), name="medianrl-player", daemon=True)
         thread.start()
         self._members[thread] = player
 
     def submit(self, *question: Any) -> Future[list[Wave]]:
-        future = Future[list[Wave]]()
+        future = _Share(self._bridge)
         self._work.put((future, question))
         return future
 
-    def _serve(self, player: Player | RemotePlayer) -> None:
+    def _bridge(self, awaited: _Share) -> None:
+        if self._relieved.is_set():  # playing here would hold the GIL, and keep the processes waiting for work
+            self._local.close()
+        while not (awaited.done() or self._relieved.is_set()):
+            try:
+                future, question = self._work.get_nowait()
+            except queue.Empty:
+                return
+            future.set_result(self._local.play(*question))
+
+    def _serve(self, player: RemotePlayer) -> None:
         with closing(player):
             try:
-                if isinstance(player, RemotePlayer) and not self._stopping.wait(_HIRING_DELAY):
+                if not self._stopping.wait(_HIRING_DELAY):
                     player.start()
                     self._relieved.set()
             except Exception as error:
@@ -45,9 +69,6 @@ class Crew:
                     one_core_only(error)
                 return
             while (work := self._work.get()) and not self._stopping.is_set():
-                # Playing here would hold the GIL, and keep the processes waiting for their next work.
-                if isinstance(player, Player) and self._relieved.is_set():
-                    return self._work.put(work)
                 future, question = work
                 try:
                     future.set_result(player.play(*question))
@@ -58,8 +79,8 @@ class Crew:
         self._stopping.set()
         for player in self._members.values():
             self._work.put(None)
-            if isinstance(player, RemotePlayer):
-                player.interrupt()
+            player.interrupt()
+        self._local.close()
         for thread in self._members:
             thread.join()
 

@@ -15,6 +15,7 @@ from medianrl.agent.jobs import Job
 from medianrl.arrays import Floats, Ints
 from medianrl.engine.noise import episode_keys
 from medianrl.envs.gym import GymTask
+from medianrl.envs.gym_instances import exits_as_errors
 from medianrl.plugins import cause
 from medianrl.policies.actor import open_actor
 
@@ -31,6 +32,8 @@ class Wave(NamedTuple):
     observations: Floats
     """[step, episode, number]; no steps unless the job has an estimator."""
     failure: str | None = None
+    cut: bool = False
+    """Whether the horizon ended an episode that would have gone on."""
 
 
 def failed(count: int, failure: str) -> Wave:
@@ -55,7 +58,7 @@ class Player:
         """The waves up to the first that fails."""
         keys, waves, done = episode_keys(job.stream, agent, first, count), [], 0
         name = agent % len(self._task.settings), count if self._task.make_vector else 0
-        while done < count:
+        while done < count and not self._stopping.is_set():
             try:
                 batch = self._batches[name] = self._batches.get(name) or self._new_batch(*name)
             except Exception as error:
@@ -83,23 +86,24 @@ class Player:
         live, lengths, seen, failure = list(range(count)), np.zeros(count, np.int64), [], None
         earned: list[Floats] = []
         try:
-            batch.reset((keys[1] >> 1).tolist(), rows)
-            # No action is taken on an observation that is not finite.
-            while live and len(earned) < task.horizon and actor.act(rows, 2 * len(earned)):
-                if self._stopping.is_set():
-                    raise CancelledError
-                if job.estimator:
-                    seen.append(rows.copy())
-                rewards = np.zeros((count, 1))
-                going = batch.step(task.actions.to_env(actor.actions), live, rows, rewards)
-                earned.append(rewards)
-                if len(going) < len(live):
-                    lengths[live], live = len(earned), going
+            with exits_as_errors():
+                batch.reset((keys[1] >> 1).tolist(), rows)
+                # No action is taken on an observation that is not finite.
+                while live and len(earned) < task.horizon and actor.act(rows, 2 * len(earned)):
+                    if self._stopping.is_set():
+                        raise CancelledError
+                    if job.estimator:
+                        seen.append(rows.copy())
+                    rewards = np.zeros((count, 1))
+                    going = batch.step(task.actions.to_env(actor.actions), live, rows, rewards)
+                    earned.append(rewards)
+                    if len(going) < len(live):
+                        lengths[live], live = len(earned), going
         except Exception as error:
             failure = _located(error)
         lengths[live] = len(earned)
         wave = Wave(lengths, np.reshape(earned, (-1, count)), np.reshape(seen, (-1, *rows.shape)))
-        return wave._replace(failure=failure or self._fault(wave, rows))
+        return wave._replace(failure=failure or self._fault(wave, rows), cut=bool(live))
 
     def _fault(self, wave: Wave, last_rows: Floats) -> str | None:
         if fault := self._task.observations.fault(last_rows) or self._task.observations.fault(wave.observations):

@@ -9,7 +9,8 @@ import gymnasium
 from medianrl.agent.gym.player import Player, Wave, failed
 from medianrl.agent.jobs import Job
 from medianrl.envs.finding import IN_WORKER
-from medianrl.envs.gym import GymTask, close_env, portable
+from medianrl.envs.gym import GymTask, portable
+from medianrl.envs.gym_instances import close_env
 from medianrl.processes import CallFailed, Process
 
 _player: Player
