@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import json
 import os
 import runpy
@@ -14,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import medianrl
 from medianrl import training
-from medianrl.runs import writer
+from medianrl.runs import files, writer
 
 JOB = {"agents": 4, "episodes": 4, "rounds": 10, "momentum": 0.8, "optimizer": "adam", "byzantine": 1, "workers": 1}
 
@@ -186,6 +187,109 @@ def test_a_full_disk_harms_nothing(half, good_writes, cli, monkeypatch):
     assert (status, list(half.glob("*.part"))) == (1, [])
     assert f"No space left on device in {half.absolute()}; its last checkpoint is intact" in err
     assert_same(medianrl.resume(half), medianrl.train(**JOB))
+
+
+def test_an_unfinished_run_says_which_round_its_policy_is_from(cli, monkeypatch, caplog):
+    def fill_disk(result):
+        if result.round == 2:
+            monkeypatch.setattr(writer, "_INTERVAL", 1e9)
+        if result.round == 6:
+            patch.setattr(os, "fsync", lambda descriptor: os.close(-1))
+
+    monkeypatch.setattr(writer, "_INTERVAL", 0)
+    monkeypatch.setattr(writer, "_TIME_SHARE", np.inf)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="checkpoint is intact"):
+        medianrl.train(**JOB, out="run", callback=fill_disk)
+    for words in (["evaluate"], ["certify"], ["render", "--overwrite"], ["export", "--onnx", "a", "--overwrite"]):
+        assert "its policy is from round 3" in cli(words[0], "run", *words[1:])[1]
+    result = json.loads(cli("evaluate", "run", "--json")[1])
+    assert (result["policy_round"], result["unfinished"]) == (3, True)
+    medianrl.load_run("run")
+    assert "run: the run has not finished; its policy is from round 3" in caplog.text
+    medianrl.resume("run")
+    assert "round" not in cli("evaluate", "run")[1]
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """The names of files that a reader has open, as on Windows."""
+
+    def replace(draft, target, replace=os.replace):
+        if Path(target).name in names:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        replace(draft, target)
+
+    names = set()
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(files, "_REPLACE_PAUSE", 0)
+    for name, value in {"_INTERVAL": 0, "_HELD_PAUSE": 0, "_TIME_SHARE": np.inf}.items():
+        monkeypatch.setattr(writer, name, value)
+    return names
+
+
+@pytest.mark.parametrize("name", ["policy.safetensors", "checkpoint.safetensors", "agents.csv"])
+def test_a_reader_that_holds_a_file_does_not_end_the_run(name, held, cli, caplog):
+    def attack(view):
+        held.add(name)
+        if view.round > 6:
+            held.clear()
+        assert len(medianrl.load_run("run").agents) < view.round
+        return view.own
+
+    run = medianrl.train(**JOB, attack=attack, out="run")
+    assert (run.stopped, f"holding {name} open" in caplog.text) == ("rounds", True)
+    assert_same(medianrl.load_run("run"), run)
+
+
+def test_a_final_save_that_a_reader_prevents_is_not_lost(held, cli):
+    with pytest.raises(OSError, match=r"holding checkpoint.safetensors open; .* kept as policy-10.safetensors"):
+        medianrl.train(**JOB, out="run", callback=lambda result: held.add("checkpoint.safetensors"))
+    held.clear()
+    np.testing.assert_array_equal(
+        medianrl.load_policy("run/policy-10.safetensors").params, medianrl.resume("run").params
+    )
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks(code, cli, monkeypatch):
+    def flock(descriptor, operation):
+        raise OSError(code, os.strerror(code))
+
+    def intrude(result):
+        refusals.append(cli("resume", "run")[2])
+
+    refusals = []
+    monkeypatch.setattr(fcntl, "flock", flock)
+    medianrl.train(**JOB | {"rounds": 1}, out="run", callback=intrude)
+    assert f"another process is writing this run; if none is, delete {Path('run/.lock').absolute()}" in refusals[0]
+    assert medianrl.resume("run", rounds=2).stopped == "rounds"
+
+
+@pytest.mark.parametrize(("owner", "name"), [(writer, "write_png"), (fcntl, "flock")])
+def test_a_signal_waits_for_the_last_save_and_the_lock(owner, name, cli, monkeypatch, request):
+    def signalling(*arguments):
+        usual(*arguments)
+        signal.raise_signal(signal.SIGINT)
+
+    usual, inherited = getattr(owner, name), signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        medianrl.train(**JOB, out="run", callback=lambda result: patch.setattr(owner, name, signalling))
+    assert Path("run/agents.png").exists()
+    assert medianrl.load_run("run").stopped == medianrl.resume("run").stopped == "rounds"
+
+
+def test_nothing_is_written_through_a_link(half, cli):
+    (outside := Path("outside").absolute()).mkdir()
+    (outside / "thesis").write_text("mine")
+    for name in ("options.toml.part", "metrics.csv.part", "episode.gif.part", "episode.gif", "run.json.part"):
+        (half / name).symlink_to(outside / "thesis")
+    assert (cli("resume", half)[0], cli("render", half, "--overwrite")[0]) == (0, 0)
+    for name, target in [(".lock", outside / "thesis"), ("tensorboard", outside)]:
+        (half / name).unlink(missing_ok=True)
+        (half / name).symlink_to(target)
+        assert f"{name}: is a symbolic link" in cli("resume", half)[2]
+    assert contents(outside) == {"thesis": b"mine"}
 
 
 def test_a_start_that_failed_can_be_repeated(cli, monkeypatch):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,11 @@ import safetensors.numpy
 from matplotlib.image import imread
 
 import medianrl
+from medianrl.runs import format_1, writer
+from medianrl.runs.layout import seal_toml
+from medianrl.sources import read_toml
+
+OLD = Path(__file__).parent / "stored" / "format-1"
 
 
 def contents(folder):
@@ -75,6 +81,14 @@ def test_metrics_grow_and_an_interrupt_keeps_the_policy(tmp_path):
         ("run.json", None, "not a run folder"),
         ("run.json", b'{"format": 99}', "format 99 .* upgrade medianrl"),
         ("run.json", b"[", "run.json: cannot be read"),
+        ("run.json", b'{"format": 2}', "run.json: .* is missing"),
+        ("run.json", b'{"format": 2, "medianrl": "1", "stopped": null, "dropped": 3}', "run.json: .* dropped"),
+        ("metrics.csv", b"round,return\n1,20\n", "metrics.csv: .* it has 1 rounds, and the checkpoint 100"),
+        ("metrics.csv", b"round,return\n1,20\n3,20\n", "round 2 is missing"),
+        ("metrics.csv", b"round,return\n1\n", "line 2 is damaged"),
+        ("metrics.csv", b"round,return\n1,20,5\n", "line 2 is damaged"),
+        ("agents.csv", b"round,agent,return,distance,weight,dropped\n1,0,9,1,1,\0\0\n", "line 2 is damaged"),
+        ("agents.csv", b"round,agent,return,distance,weight,dropped\n", "agents.csv: .* it has 0 rounds"),
         ("policy.safetensors", None, "policy.safetensors: missing"),
         ("policy.safetensors", b"\x10\0\0\0\0\0\0\0{", "policy.safetensors: cannot be read"),
         ("options.toml", b"env = 'CartPoleSwingUp-v0'\n", "options.toml: .* cut short"),
@@ -87,7 +101,63 @@ def test_damaged_folders(trained, tmp_path, name, content, message):
     if content:
         (folder / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
-        medianrl.load_run(folder).evaluate()
+        medianrl.load_run(folder).plot_agents()
+
+
+def test_stored_toml_that_is_cut_at_any_byte_is_refused(tmp_path):
+    (tmp_path / "run.json").touch()
+    old = (OLD / "run-default/options.toml").read_bytes()
+    fleet = b'listen = "127.0.0.1:7450"\ncredentials = "keys"\ndeadline = 60.0\n'
+    for name, whole in [
+        ("options.toml", old),
+        ("options.toml", seal_toml(old + b"gravity = 12.5\nforce = 20\n")),
+        ("fleet.toml", fleet),
+        ("fleet.toml", seal_toml(fleet + b"patience = 900.0\n")),
+    ]:
+        (tmp_path / name).write_bytes(whole)
+        assert read_toml(tmp_path / name)
+        for size in range(len(whole.rstrip())):
+            (tmp_path / name).write_bytes(whole[:size])
+            with pytest.raises(medianrl.InputError, match=name):
+                read_toml(tmp_path / name)
+
+
+def test_a_folder_that_windows_saved_again_opens(trained, tmp_path):
+    folder = shutil.copytree(trained.options.out, tmp_path / "copy")
+    for name in ("run.json", "options.toml", "metrics.csv", "agents.csv"):
+        (folder / name).write_text((folder / name).read_text(), "utf-8-sig", newline="\r\n")
+    run = medianrl.load_run(folder)
+    assert run.options == trained.options.model_copy(update={"out": folder})
+    np.testing.assert_equal(run.metrics, trained.metrics)
+    assert list(run.agents.rows()) == list(trained.agents.rows())
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_a_changed_weight_is_noticed(old, trained, tmp_path):
+    folder = shutil.copytree(OLD / "run-default" if old else trained.options.out, tmp_path / "copy")
+    file = folder / "policy.safetensors"
+    file.write_bytes(file.read_bytes()[:-8] + struct.pack("d", 0.25))
+    for read in (medianrl.load_run, medianrl.load_policy, lambda path: medianrl.train(init=path / file.name)):
+        with pytest.raises(medianrl.InputError, match=r"policy\.safetensors: .* damaged"):
+            read(folder)
+
+
+def test_an_old_run_keeps_its_recipe_wherever_its_upgrade_is_cut_off(tmp_path, monkeypatch):
+    def write(path, content, write=writer.write_whole):
+        write(path, content)
+        stages.append(shutil.copytree(folder, tmp_path / str(len(stages))))
+
+    monkeypatch.setitem(format_1.IMPLIED_OPTIONS, "exploration", 0.25)  # as if its default had changed since
+    folder, stages = shutil.copytree(OLD / "run-byzpg", tmp_path / "run"), []
+    assert medianrl.train(folder / "options.toml", rounds=1).options.exploration == 0.25
+    before = medianrl.load_run(folder)
+    monkeypatch.setattr(writer, "write_png", lambda path, figure: None)
+    monkeypatch.setattr(writer, "write_whole", write)
+    medianrl.resume(folder)
+    assert [json.loads((stage / "run.json").read_text())["format"] for stage in stages[:4]] == [1, 1, 1, 2]
+    for run in map(medianrl.load_run, stages[:4]):
+        assert (run.options.importance, run.options.exploration) == ("episode", 0.25)
+        np.testing.assert_array_equal(run.params, before.params)
 
 
 @pytest.mark.parametrize(

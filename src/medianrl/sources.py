@@ -10,7 +10,7 @@ from medianrl.config import Options
 from medianrl.errors import InputError, unknown_name
 from medianrl.runs import format_1
 from medianrl.runs.files import reading
-from medianrl.runs.layout import FLEET, MANIFEST, OPTIONS, check_format
+from medianrl.runs.layout import FLEET, MANIFEST, OPTIONS, check_format, in_run_folder
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 _LARGEST_FILE = 1_000_000
@@ -22,8 +22,8 @@ _ALWAYS_STORED = {
 }
 
 
-def gather_options(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:
-    given = read_options(Path(file)) if file is not None else {}
+def gather_options(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any], trust: bool = False) -> Options:
+    given = read_options(Path(file), keywords, trust) if file is not None else {}
     given |= {key: value for key, value in keywords.items() if value is not None or key not in Options.model_fields}
     preset = Options.check(given).preset
     if preset is not None:
@@ -35,13 +35,19 @@ def gather_options(file: str | os.PathLike[str] | None, keywords: Mapping[str, A
     return Options.check(given)
 
 
-def read_options(path: Path) -> dict[str, Any]:
-    """Files that it names are relative to its own folder."""
+def read_options(path: Path, keywords: Mapping[str, Any] = {}, trust: bool = False) -> dict[str, Any]:
+    """Files that it names are relative to its own folder. In a run folder, what `keywords` leave must be safe."""
     given = read_toml(path)
     for name in ("env", "init"):
         text = given.get(name)
         if isinstance(text, str) and (text.lower().endswith(".json") if name == "env" else not text.startswith("<")):
             given[name] = str(path.parent / Path(text).expanduser())
+    if trust is not True and (path.parent / MANIFEST).exists():
+        from medianrl.trust import Untrusted  # slow to import
+
+        merged = given | {name: value for name, value in keywords.items() if value is not None}
+        options = Options.check({name: merged.get(name) for name in Options.model_fields})
+        Untrusted.of(path, keywords, trust).check_training(options)
     return given
 
 
@@ -52,7 +58,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         given = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML: {error}") from None
-    if not in_run_folder(path) and "format" not in given:
+    always = _ALWAYS_STORED.get(path.name, set()) if in_run_folder(path) else set()
+    if not always and "format" not in given:
         return given
     with reading(path):
         version = int(given.pop("format", 1))
@@ -60,13 +67,9 @@ def read_toml(path: Path) -> dict[str, Any]:
     with reading(path):
         if given.pop("end", None) != {} if version > 1 else not text.endswith(("\n", "]")):
             raise ValueError("it is cut short" + ", or its last line is not [end]" * (version > 1))
-        if in_run_folder(path) and (missing := _ALWAYS_STORED[path.name] - given.keys()):
+        if missing := always - given.keys():
             raise ValueError(f"it is cut short or damaged: {min(missing)} is missing")
         return format_1.upgrade_options(given) if version == 1 and path.name == OPTIONS else given
-
-
-def in_run_folder(path: Path) -> bool:
-    return path.name in _ALWAYS_STORED and (path.parent / MANIFEST).exists()
 
 
 def read_text(path: Path, most_bytes: int) -> str:

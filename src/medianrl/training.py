@@ -21,13 +21,15 @@ from medianrl.policies.policy import Policy
 from medianrl.progress import Progress
 from medianrl.rounds import play_round
 from medianrl.runs.checkpoint import read_checkpoint
+from medianrl.runs.files import uninterrupted
 from medianrl.runs.folder import load_history, load_options
 from medianrl.runs.history import History
-from medianrl.runs.layout import FLEET
+from medianrl.runs.layout import FLEET, OPTIONS, SPACES, read_manifest
 from medianrl.runs.run import Run
 from medianrl.runs.wording import describe
 from medianrl.runs.writer import RunWriter
-from medianrl.sources import gather_options
+from medianrl.sources import gather_options, read_toml
+from medianrl.trust import Untrusted
 from medianrl.watching import FailureWatch, asks_to_stop, check_callback, exit_on_sigterm
 
 _log = logging.getLogger("medianrl")
@@ -57,9 +59,16 @@ Federate = Callable[[Plan], Federation]
 
 
 @exit_on_sigterm()
-def train(file: str | os.PathLike[str] | None = None, /, *, callback: Callback | None = None, **options: Any) -> Run:
+def train(
+    file: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    callback: Callback | None = None,
+    trust: bool = False,
+    **options: Any,
+) -> Run:
     """Train a policy. Keyword options override those in the TOML `file`; nothing is written unless `out` is given."""
-    with make_plan(gather_options(file, options)) as plan:
+    with make_plan(gather_options(file, options, trust)) as plan:
         return start_plan(plan, callback)
 
 
@@ -78,11 +87,21 @@ def start_plan(plan: Plan, callback: Callback | None = None, federate: Federate 
 
 
 @exit_on_sigterm()
-def resume(folder: str | os.PathLike[str], *, callback: Callback | None = None, **changes: Any) -> Run:
-    """Go on from a run's checkpoint, to its end or to `rounds`. A run that was served is served again."""
+def resume(
+    folder: str | os.PathLike[str], *, callback: Callback | None = None, trust: bool = False, **changes: Any
+) -> Run:
+    """Go on from a run's checkpoint, to its end or to `rounds`. A run that was served is served again.
+
+    With `trust`, it may call whatever the folder's options name, and listen where the folder says.
+    """
     check_callback(callback)
     path = Path(folder).expanduser()
-    if (path / FLEET).exists():
+    read_manifest(path)
+    if served := (path / FLEET).exists() or (path / SPACES).exists():
+        read_toml(path / FLEET)  # without it, the fleet's run would go on as a simulation
+    options = load_options(path, {name: changes.get(name) for name in Resumption.model_fields})
+    Untrusted.of(path / OPTIONS, changes, trust).check_training(options, changes if served else None)
+    if served:
         from medianrl.federation.fleet.serving import resume_serving
 
         return resume_serving(path, callback, changes)
@@ -153,10 +172,12 @@ def _run(
         if isinstance(interrupt, SystemExit):
             raise
     finally:  # whatever ended it, what was learnt is kept
-        history.truncate(progress.rounds_done)
-        run = Run(options, policy_at(progress), history.metrics.columns(), progress.tally.dropped, stopped, history.log)
-        if writer:
-            writer.finish(run, progress, history)
+        with uninterrupted():
+            history.truncate(progress.rounds_done)
+            metrics = history.metrics.columns()
+            run = Run(options, policy_at(progress), metrics, progress.tally.dropped, stopped, history.log)
+            if writer:
+                writer.finish(run, progress, history)
     if stopped != "interrupted":
         federation.dismiss(run.policy)
     return run

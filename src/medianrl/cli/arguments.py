@@ -33,6 +33,9 @@ class Parser(argparse.ArgumentParser):
         shown = field.description if default is None else f"{field.description} (default: {default})"
         self.add_argument("--" + name.replace("_", "-"), help=description or shown, **settings)
 
+    def add_trust(self) -> None:
+        self.add_argument("--trust", action="store_true", help="let the run folder's options name any code or address")
+
     def read(self, words: list[str]) -> dict[str, Any]:
         """The arguments that were given, by name."""
         # Checked first, since argparse would take a misspelt flag's value for a positional argument.

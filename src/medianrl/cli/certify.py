@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from medianrl.cli.arguments import Parser
-from medianrl.cli.stored import declare_run, take_run
+from medianrl.cli.stored import dated, declare_run, take_run
 from medianrl.config import Certification
 from medianrl.federation.fleet.options import FleetCertification, Listening
 
@@ -20,10 +20,10 @@ def declare(parser: Parser) -> None:
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
     fleet = {name: arguments.pop(name, None) for name in FleetCertification.model_fields}
-    run, _ = take_run(arguments, Certification)
+    run, saved, _ = take_run(arguments, Certification)
 
     from medianrl.cli.progress import notices
 
     with notices():
         certificate = run.certify(**arguments, **fleet)
-    return {**asdict(certificate), "statement": str(certificate)}, str(certificate)
+    return dated(saved, {**asdict(certificate), "statement": str(certificate)}, str(certificate))

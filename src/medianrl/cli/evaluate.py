@@ -3,7 +3,7 @@
 from typing import Any
 
 from medianrl.cli.arguments import Parser
-from medianrl.cli.stored import declare_run, take_run
+from medianrl.cli.stored import dated, declare_run, take_run
 from medianrl.config import Evaluation
 
 _LINE = "mean return {mean:.5g} over {episodes:,} {kind} episodes (deviation {std:.3g}, {min:.5g} to {max:.5g})"
@@ -15,7 +15,7 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    run, asked = take_run(arguments, Evaluation)
+    run, saved, asked = take_run(arguments, Evaluation)
     returns, kind = run.evaluate(**dict(asked)), "greedy" if asked.greedy else "sampled"
 
     def figures(values: Any) -> dict[str, Any]:
@@ -27,4 +27,4 @@ def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
     if returns.ndim == 2:
         data["agents"] = list(map(figures, returns))
         lines = [f"agent {agent}: {_LINE.format(**own, kind=kind)}" for agent, own in enumerate(data["agents"])]
-    return data, "\n".join([*lines, _LINE.format(**data, kind=kind)])
+    return dated(saved, data, "\n".join([*lines, _LINE.format(**data, kind=kind)]))

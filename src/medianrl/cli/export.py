@@ -6,6 +6,7 @@ from pydantic import Field
 
 from medianrl.checking import Checked
 from medianrl.cli.arguments import Parser
+from medianrl.cli.stored import dated
 from medianrl.config import Folder
 from medianrl.errors import InputError
 
@@ -26,7 +27,8 @@ def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
         raise InputError("onnx: name the file to write, as in --onnx policy.onnx")
 
     from medianrl.runs.onnx_file import export_onnx
-    from medianrl.runs.policy_file import load_policy
+    from medianrl.runs.policy_file import read_policy
 
-    file = export_onnx(load_policy(folder), asked.onnx, asked.overwrite)
-    return {"onnx": str(file)}, f"wrote {file}"
+    policy, saved = read_policy(folder)
+    file = export_onnx(policy, asked.onnx, asked.overwrite)
+    return dated(saved, {"onnx": str(file)}, f"wrote {file}")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from medianrl.cli.arguments import Parser
-from medianrl.cli.stored import declare_run, take_run
+from medianrl.cli.stored import dated, declare_run, take_run
 from medianrl.runs.render_options import Rendering
 
 
@@ -16,6 +16,6 @@ def declare(parser: Parser) -> None:
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
     file = arguments.pop("gif", Path(arguments["run"]) / "episode.gif")
-    run, asked = take_run(arguments, Rendering)
+    run, saved, asked = take_run(arguments, Rendering)
     earned = run.render(file, **dict(asked))
-    return {"gif": str(file), "return": earned}, f"wrote {file}, an episode with return {earned:.5g}"
+    return dated(saved, {"gif": str(file), "return": earned}, f"wrote {file}, an episode with return {earned:.5g}")

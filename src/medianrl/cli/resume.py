@@ -14,6 +14,7 @@ def declare(parser: Parser) -> None:
         parser.add_option(Options, name, field.description)
     for name in Listening.model_fields:
         parser.add_option(Listening, name, f"for a served run: in place of its {name}")
+    parser.add_trust()
 
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 def declare(parser: Parser) -> None:
     parser.add_argument("file", nargs="?", metavar="FILE.toml", help="options; flags override them")
     parser.add_options(Options)
+    parser.add_trust()
 
 
 @exit_on_sigterm()
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    options = gather_options(arguments.pop("file", None), arguments)
+    file, trust = arguments.pop("file", None), arguments.pop("trust")
+    options = gather_options(file, arguments, trust)
 
     from medianrl.planning import make_plan
     from medianrl.runs.files import new_folder_name

@@ -13,7 +13,7 @@ from medianrl.policies.policy import Policy
 from medianrl.progress import Progress, Tally
 from medianrl.runs.files import reading
 from medianrl.runs.layout import CHECKPOINT
-from medianrl.runs.policy_file import decode_architecture, encode_tensors, read_tensors
+from medianrl.runs.policy_file import checkpoint_policy, encode_tensors, read_tensors
 from medianrl.server.algorithm import ServerState
 
 
@@ -42,4 +42,4 @@ def _read(folder: Path) -> tuple[Policy, Progress]:
         params, scaling = state("policy").values()
         server = ServerState(facts["round"], params, scaling, state("memory"), state("rule"), state("moments"))
         progress = Progress(server, state("agents"), state("attack"), Tally(**facts["tally"]))
-        return Policy(decode_architecture(facts), params, scaling), progress
+        return checkpoint_policy(tensors, facts), progress

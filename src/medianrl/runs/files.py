@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 DRAFT, LOCK = ".part", ".lock"
 _NO_FLOCK = (errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+_REPLACE_TRIES, _REPLACE_PAUSE = 30, 0.1
 _DAMAGE = (OSError, SafetensorError, ValueError, TypeError, LookupError, AttributeError, OverflowError, csv.Error)
 
 
@@ -113,11 +114,17 @@ def replacing(path: Path, mode: str = "wb", **settings: Any) -> Iterator[IO[Any]
     """Readers see the old content or the new, never a part, even after a power cut."""
     draft = path.with_name(path.name + DRAFT)
     try:
+        draft.unlink(missing_ok=True)  # it could be a link to a file elsewhere
         with draft.open(mode, **settings) as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        draft.replace(path)
+        for _ in range(_REPLACE_TRIES):
+            with suppress(PermissionError):  # Windows refuses while a reader has the file open
+                draft.replace(path)
+                return
+            time.sleep(_REPLACE_PAUSE)
+        raise PermissionError(errno.EACCES, f"another program may be holding {path.name} open")
     finally:
         draft.unlink(missing_ok=True)
 
@@ -158,5 +165,5 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise InputError(f"{path}: missing") from None
-    except _DAMAGE as error:
+    except (*_DAMAGE, RecursionError) as error:
         raise InputError(f"{path}: cannot be read: {(str(error) or 'damaged').splitlines()[0]}") from None

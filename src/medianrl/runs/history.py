@@ -30,6 +30,8 @@ class History:
 def read_metrics(path: Path, rounds: int | None = None) -> Metrics:
     metrics = Metrics()
     for row in islice(_rows(path), rounds):
+        if int(row["round"]) != len(metrics) + 1:
+            raise ValueError(f"round {len(metrics) + 1} is missing")
         metrics.append({name: int(text) if text.isdigit() else float(text) for name, text in row.items()})
     return metrics
 
@@ -37,7 +39,7 @@ def read_metrics(path: Path, rounds: int | None = None) -> Metrics:
 def read_agent_log(path: Path, agents: int, rounds: int | None = None) -> AgentLog:
     log, rows = AgentLog(agents), _rows(path)
     while len(log) != rounds and len(batch := list(islice(rows, agents))) == agents:
-        if (int(batch[-1]["round"]), int(batch[-1]["agent"])) != (len(log) + 1, agents - 1):
+        if any((int(row["round"]), int(row["agent"])) != (len(log) + 1, agent) for agent, row in enumerate(batch)):
             raise ValueError(f"it does not have {agents} agents in round {len(log) + 1}")
         figures = np.array([[float(row[name]) for name in HEADER[2:5]] for row in batch], np.float32)
         log.append(AgentRows(figures, {agent: row["dropped"] for agent, row in enumerate(batch) if row["dropped"]}))
@@ -47,4 +49,9 @@ def read_agent_log(path: Path, agents: int, rounds: int | None = None) -> AgentL
 def _rows(path: Path) -> Iterator[dict[str, str]]:
     """A line without its end is still being written, or was cut short."""
     with path.open(encoding="utf-8-sig", newline="") as stream:
-        yield from csv.DictReader(line for line in stream if line.endswith(("\n", "\r")))
+        rows = csv.reader(line for line in stream if line.endswith(("\n", "\r")))
+        header = next(rows, [])
+        for row in filter(None, rows):
+            if len(row) != len(header) or "\0" in "".join(header + row):
+                raise ValueError(f"line {rows.line_num} is damaged")
+            yield dict(zip(header, row, strict=True))

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import logging
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -19,7 +21,7 @@ from medianrl.policies.architecture import Architecture
 from medianrl.policies.policy import Policy
 from medianrl.runs.files import reading
 from medianrl.runs.format_1 import upgrade_architecture
-from medianrl.runs.layout import FORMAT, POLICY, check_format, read_manifest
+from medianrl.runs.layout import CHECKPOINT, FORMAT, POLICY, check_format, in_run_folder, read_manifest
 
 _KEY = "medianrl"
 _SCALING = ("observation.shift", "observation.deviation")
@@ -72,23 +74,66 @@ def encode_policy(policy: Policy, round: int | None = None) -> bytes:
     return encode_tensors(tensors, {"architecture": asdict(policy.architecture), "round": round})
 
 
+class Saved(NamedTuple):
+    """When a policy was stored."""
+
+    round: int | None
+    """The rounds done by then. A file of format 1 does not say."""
+    unfinished: bool = False
+
+    @property
+    def notice(self) -> str:
+        when = "its last checkpoint" if self.round is None else f"round {self.round}"
+        return f"the run has not finished; its policy is from {when}"
+
+    def log(self, folder: str | os.PathLike[str]) -> None:
+        if self.unfinished:
+            logging.getLogger("medianrl").warning("%s: %s", folder, self.notice)
+
+
 def load_policy(folder: str | os.PathLike[str]) -> Policy:
     """The policy of a run folder, or of a policy.safetensors file that was copied out of one. It runs no code."""
-    policy = read_layers(folder)
-    if not isinstance(policy, Policy):
-        raise InputError(f"{folder}: holds tensors, but no medianrl policy")
+    policy, saved = read_policy(folder)
+    saved.log(folder)
     return policy
 
 
 def read_layers(folder: str | os.PathLike[str]) -> Policy | State:
     """Like `load_policy`, but a file from elsewhere gives its bare tensors."""
+    if (path := Path(folder).expanduser()).is_file() and not in_run_folder(path):
+        tensors, facts = read_tensors(path)
+        if not facts:
+            return tensors
+    return load_policy(folder)
+
+
+def read_policy(folder: str | os.PathLike[str]) -> tuple[Policy, Saved]:
     path = Path(folder).expanduser()
-    if not path.is_file():
-        read_manifest(path)
-        path /= POLICY
+    if path.is_file() and not in_run_folder(path):
+        policy, round = _decode_policy(path)
+        return policy, Saved(round)
+    file = path if path.is_file() else path / POLICY
+    stopped = read_manifest(file.parent).stopped
+    policy, round = _decode_policy(file)
+    if round is None:  # format 1 has no checksum either, but its checkpoint has both
+        twin = policy
+        with suppress(InputError, KeyError):
+            tensors, facts = read_tensors(file.with_name(CHECKPOINT))
+            twin, round = checkpoint_policy(tensors, facts), facts["round"] - 1  # it holds the next one
+        if stopped and encode_policy(twin) != encode_policy(policy):  # a kill may come between writing the two
+            raise InputError(f"{file}: cannot be read: it is damaged (it differs from the checkpoint's policy)")
+        policy = twin
+    return policy, Saved(round, stopped in (None, "error", "interrupted"))
+
+
+def checkpoint_policy(tensors: State, facts: dict[str, Any]) -> Policy:
+    return Policy(decode_architecture(facts), tensors["policy/params"], tensors["policy/scaling"])
+
+
+def _decode_policy(path: Path) -> tuple[Policy, int | None]:
     tensors, facts = read_tensors(path)
     if not facts:
-        return tensors
+        raise InputError(f"{path}: holds tensors, but no medianrl policy")
     with reading(path):
         architecture = decode_architecture(facts)
         scaling = dict.fromkeys(_SCALING, (architecture.observations.size,)) if architecture.scaled else {}
@@ -97,4 +142,5 @@ def read_layers(folder: str | os.PathLike[str]) -> Policy | State:
         if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise ValueError("it holds a NaN or an infinity")
         params = np.concatenate([tensors[name].ravel() for name in architecture.shapes])
-        return Policy(architecture, params, np.array([tensors[name] for name in scaling]) if scaling else None)
+        policy = Policy(architecture, params, np.array([tensors[name] for name in scaling]) if scaling else None)
+        return policy, facts.get("round")

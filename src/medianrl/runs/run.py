@@ -19,6 +19,7 @@ from medianrl.policies.policy import Policy
 from medianrl.runs.agent_log import AgentLog
 from medianrl.runs.metrics import Columns
 from medianrl.streams import stream_key
+from medianrl.trust import Untrusted
 from medianrl.watching import exit_on_sigterm
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Run:
     stopped: str | None
     """Why: "rounds", "target", "budget", "callback", "interrupted" or "error". None if it runs still, or was killed."""
     _agent_log: Callable[[], AgentLog] = field(repr=False)
+    _untrusted: Untrusted = field(default=Untrusted(), repr=False)
 
     @property
     def params(self) -> Floats:
@@ -61,6 +63,7 @@ class Run:
         If the agents' environments differ and no `agent` is chosen, there is a row for each.
         """
         asked = Evaluation.check({"episodes": episodes, "greedy": greedy, "seed": seed, "agent": agent})
+        self._untrusted.check_playing(self.options)
         each = asked.agent is None and len(self.options.agent_env_args) > 1
         options = self.options if each else self.options_of(asked.agent or 0)
         stream = stream_key(options.seed if asked.seed is None else asked.seed, "evaluation")
@@ -83,7 +86,9 @@ class Run:
         With `credentials` or another of a server's options, the evaluators are the agents that join.
         """
         fleet = {name: options.pop(name, None) for name in FleetCertification.model_fields}
-        if any(value is not None for value in fleet.values()):
+        on_fleet = any(value is not None for value in fleet.values())
+        self._untrusted.check_playing(self.options, fleet if on_fleet else None)
+        if on_fleet:
             from medianrl.federation.fleet.certifying import certify_on_fleet
 
             return certify_on_fleet(self.policy, self.options, Certification.check(options), fleet)
@@ -103,6 +108,7 @@ class Run:
         """Write one episode as a GIF, and give its return. The options are `greedy`, `seed`, `agent`, `overwrite`."""
         from medianrl.runs.rendering import render_episode
 
+        self._untrusted.check_playing(self.options)
         return render_episode(self, file, options)
 
     def plot(self) -> "Figure":

@@ -1,6 +1,7 @@
 """Writing a run folder. At every moment it holds a checkpoint, and logs that are at least as long."""
 
 import csv
+import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +20,17 @@ from medianrl.runs import layout
 from medianrl.runs.agent_log import HEADER
 from medianrl.runs.board import Board
 from medianrl.runs.checkpoint import encode_checkpoint
-from medianrl.runs.files import DRAFT, LOCK, claiming, locking, not_empty, replacing, write_png, write_whole
+from medianrl.runs.files import (
+    DRAFT,
+    LOCK,
+    claiming,
+    locking,
+    not_empty,
+    replacing,
+    uninterrupted,
+    write_png,
+    write_whole,
+)
 from medianrl.runs.history import History
 from medianrl.runs.policy_file import encode_policy
 from medianrl.runs.run import Run
@@ -27,7 +38,8 @@ from medianrl.stored_options import encode_options
 
 # Checkpoints are at least this many seconds apart, and take at most this share of the time.
 _INTERVAL, _TIME_SHARE = 1.0, 0.03
-_STARTING = ".starting"
+_HELD_PAUSE = 30.0
+_log = logging.getLogger("medianrl")
 
 
 class RunWriter:
@@ -37,6 +49,8 @@ class RunWriter:
         self._folder, self._closing = folder.absolute(), ExitStack()
         self._logs: dict[str, IO[str]] = {}
         self._board: Board | None = None
+        self._next_save = 0.0
+        self._columns: list[str] | None = None  # None while the logs lag behind the run
         self._closing.enter_context(locking(folder, "run"))
         self._closing.callback(self._close_logs)
 
@@ -48,7 +62,7 @@ class RunWriter:
             writer = cls(folder)
             on_refusal.callback(writer.close)
             _check_unused(folder, plan.options.out)  # another process may have come and gone
-            (folder / _STARTING).touch()
+            write_whole(folder / layout.STARTING, b"")
             for name in (layout.FLEET, layout.SPACES):  # an abandoned server's would make this run a served one
                 (folder / name).unlink(missing_ok=True)
             writer.begin(plan, progress, History(plan.options.agents), files)
@@ -57,9 +71,9 @@ class RunWriter:
 
     @classmethod
     def lock(cls, folder: Path) -> Self:
-        if (folder / _STARTING).exists() and not (folder / layout.MANIFEST).exists():
-            raise InputError(f"{folder}: the run ended before its first checkpoint; start it again, in the same folder")
         layout.read_manifest(folder)
+        if (folder / layout.BOARD).is_symlink():  # links to files do no harm, since files are replaced
+            raise InputError(f"{folder / layout.BOARD}: is a symbolic link, which leads out of the run; delete it")
         with claiming(folder):
             return cls(folder)
 
@@ -74,32 +88,47 @@ class RunWriter:
                 write_whole(self._folder / name, layout.seal_toml(content) if name.endswith(".toml") else content)
             self._rewrite_logs(history)
             self._save(progress, None)
-            (self._folder / _STARTING).unlink(missing_ok=True)
+            (self._folder / layout.STARTING).unlink(missing_ok=True)
             if options.tensorboard:
                 self._board = Board(self._folder / layout.BOARD, progress.server.round)
                 self._closing.callback(self._board.close)
 
     def append(self, played: Round, history: History) -> None:
         """`history` ends with `played`."""
-        last = len(history.metrics) - 1
+        last, due = len(history.metrics) - 1, time.monotonic() > self._next_save
         with self._writing():
-            if history.metrics.names != self._columns:
-                self._rewrite_logs(history)
-            else:
-                _write_rows(self._logs[layout.AGENTS], history.agents.rows(last))
-                _write_rows(self._logs[layout.METRICS], history.metrics.rows(last))
             if self._board:
                 self._board.append(played.metrics)
-            if time.monotonic() > self._next_save:
-                self._save(played.progress, None)
+            try:
+                if history.metrics.names == self._columns:
+                    _write_rows(self._logs[layout.AGENTS], history.agents.rows(last))
+                    _write_rows(self._logs[layout.METRICS], history.metrics.rows(last))
+                elif due or self._columns is not None:
+                    self._rewrite_logs(history)
+                if due:
+                    self._save(played.progress, None)
+            except PermissionError as error:
+                _log.warning("round %d is not saved yet: %s", last + 1, error.strerror)
+                self._next_save = time.monotonic() + _HELD_PAUSE
 
     def finish(self, run: Run, progress: Progress, history: History) -> None:
         with self._writing():
-            self._save(progress, run.stopped)
-            if run.stopped in ("interrupted", "error"):  # the logs may hold part of another round
-                self._rewrite_logs(history)
-            write_png(self._folder / layout.CURVE, run.plot())
-            write_png(self._folder / layout.AGENTS_PICTURE, run.plot_agents())
+            try:
+                if self._columns is None:
+                    self._rewrite_logs(history)
+                self._save(progress, run.stopped)
+                if run.stopped in ("interrupted", "error"):  # the logs may hold part of another round
+                    self._rewrite_logs(history)
+            except PermissionError as error:
+                name = f"policy-{progress.rounds_done}.safetensors"
+                write_whole(self._folder / name, encode_policy(run.policy, progress.rounds_done))
+                advice = f"close it and resume the run. The last policy is kept as {name}"
+                raise PermissionError(error.errno, f"{error.strerror}; {advice}") from None
+            for name, draw in ((layout.CURVE, run.plot), (layout.AGENTS_PICTURE, run.plot_agents)):
+                try:
+                    write_png(self._folder / name, draw())
+                except PermissionError as error:
+                    _log.warning("a picture is out of date: %s", error.strerror)
 
     def _save(self, progress: Progress, stopped: str | None) -> None:
         began, server = time.monotonic(), progress.server
@@ -115,9 +144,9 @@ class RunWriter:
 
     def _rewrite_logs(self, history: History) -> None:
         self._close_logs()
-        self._columns = history.metrics.names
+        self._columns = None
         tables = {
-            layout.METRICS: (self._columns, history.metrics.rows()),
+            layout.METRICS: (history.metrics.names, history.metrics.rows()),
             layout.AGENTS: (HEADER, history.agents.rows()),
         }
         for name, (header, rows) in tables.items():
@@ -125,6 +154,7 @@ class RunWriter:
                 _write_rows(stream, [header] if header else [])
                 _write_rows(stream, rows)
             self._logs[name] = (self._folder / name).open("a", encoding="utf-8", newline="")
+        self._columns = history.metrics.names
 
     def _close_logs(self) -> None:
         while self._logs:
@@ -140,15 +170,16 @@ class RunWriter:
             raise OSError(error.errno, f"{error.strerror} in {self._folder}{advice}") from None
 
     def close(self) -> None:
-        self._closing.close()
+        with uninterrupted():
+            self._closing.close()
 
 
 def _check_unused(folder: Path, shown: Path) -> None:
     """A start that was killed before it became a run does not count."""
     names = {path.name.removesuffix(DRAFT) for path in folder.iterdir()} - {LOCK}
-    ours = {_STARTING, layout.MDP, layout.OPTIONS, layout.METRICS, layout.AGENTS, layout.CHECKPOINT, layout.POLICY}
-    ours |= {layout.FLEET, layout.SPACES}
-    abandoned = _STARTING in names and names - {layout.MANIFEST} <= ours and not (folder / layout.MANIFEST).exists()
+    ours = {layout.MDP, layout.OPTIONS, layout.METRICS, layout.AGENTS, layout.CHECKPOINT, layout.POLICY}
+    ours |= {layout.STARTING, layout.MANIFEST, layout.FLEET, layout.SPACES}
+    abandoned = layout.STARTING in names and names <= ours and not (folder / layout.MANIFEST).exists()
     if names and not abandoned:
         raise not_empty(shown)
 
