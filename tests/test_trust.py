@@ -137,6 +137,18 @@ def test_the_folder_does_not_choose_where_a_server_listens(send, cli):
     assert "credentials" in cli("resume", folder, "--listen", "127.0.0.1:7450")[2]
 
 
+def test_a_served_run_is_checked_when_it_first_needs_its_env(send, monkeypatch):
+    folder = send(env="numpy:savetxt", env_args=SAVING)
+    (folder / "fleet.toml").write_bytes(seal_toml(b'listen = "127.0.0.1:7450"\ncredentials = "none"\ndeadline = 1.0\n'))
+    (folder / "spaces.json").touch()
+    monkeypatch.setattr(
+        "medianrl.federation.fleet.serving.resume_serving", lambda path, *rest: medianrl.load_run(path, trust=True)
+    )
+    run = medianrl.resume(folder)
+    with pytest.raises(medianrl.InputError, match="trust=True"):
+        run.evaluate()
+
+
 def test_a_served_run_that_lost_its_address_is_not_simulated(send):
     (send() / "spaces.json").touch()
     with pytest.raises(medianrl.InputError, match=r"fleet\.toml"):

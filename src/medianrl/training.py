@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -96,19 +96,20 @@ def resume(
     """
     check_callback(callback)
     path = Path(folder).expanduser()
-    read_manifest(path)
-    if served := (path / FLEET).exists() or (path / SPACES).exists():
-        read_toml(path / FLEET)  # without it, the fleet's run would go on as a simulation
-    options = load_options(path, {name: changes.get(name) for name in Resumption.model_fields})
-    Untrusted.of(path / OPTIONS, changes, trust).check_training(options, changes if served else None)
-    if served:
-        from medianrl.federation.fleet.serving import resume_serving
-
-        return resume_serving(path, callback, changes)
-    for name in changes.keys() & Listening.model_fields.keys():
+    served = (path / FLEET).exists() or (path / SPACES).exists()
+    for name in () if served else changes.keys() & Listening.model_fields.keys():
         raise InputError(
             f"{name}: is for runs that `serve` began; serve a new one with init to move this one to a fleet"
         )
+    read_manifest(path)
+    options = load_options(path, {name: changes.get(name) for name in Resumption.model_fields})
+    untrusted = Untrusted.of(path / OPTIONS, changes, trust)
+    untrusted.check_training(options, changes if served else None)
+    if served:
+        from medianrl.federation.fleet.serving import resume_serving
+
+        read_toml(path / FLEET)  # it must be there
+        return replace(resume_serving(path, callback, changes), _untrusted=untrusted)  # its env was not needed so far
     return resume_run(path, Resumption.check(changes), callback)
 
 

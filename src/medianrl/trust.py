@@ -62,13 +62,14 @@ class Untrusted:
             self._refuse(option, "sets it, which no run stores")
         if not self.names:
             return
-        if fleet is not None and not fleet.get("listen") and (path := self.folder / FLEET).exists():
+        folder = options.out or self.folder
+        if fleet is not None and not fleet.get("listen") and (path := folder / FLEET).exists():
             stored = read_toml(path)
             with reading(path):
                 listen = Listening.check(stored).listen
             if not is_loopback(listen):
                 self._refuse("listen", f"would open {listen} to other machines; give listen yourself")
-        if (fleet is None or not (self.folder / SPACES).exists()) and not label(options.env).startswith("<"):
+        if (fleet is None or not (folder / SPACES).exists()) and not label(options.env).startswith("<"):
             self._check_env(options)
 
     def _check_env(self, options: Options) -> None:
