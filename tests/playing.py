@@ -11,6 +11,7 @@ from medianrl.agent.sampler import Sampler
 from medianrl.engine.lanes import WIDTH
 from medianrl.policies.architecture import Architecture
 from medianrl.policies.network import Packing
+from medianrl.spaces import Box
 
 
 class Episode(NamedTuple):
@@ -23,7 +24,9 @@ def estimator(name="gpomdp", gamma=0.9, baseline=False, step_bonus=0.0):
 
 
 def architecture_for(env, hidden=()):
-    return Architecture(env.observations, hidden, env.actions, unit_actions=False)
+    return Architecture(
+        env.observations, hidden, env.actions, action_units=([0], [1]) if isinstance(env.actions, Box) else None
+    )
 
 
 def play(env, architecture, params, counts, weighing=None, greedy=False, scaling=None):

@@ -54,11 +54,51 @@ def test_crude_attackers_are_the_suspects(attack, momentum):
 def test_degenerate_rounds_hide_no_suspect(extreme):
     log = AgentLog(5)
     for round in range(40):
-        distances = np.float32([1, 1.1, 0.9, 0.01, 30]) if round % 3 else np.full(5, extreme, np.float32)
+        distances = np.float32([1, 0.8, 0.9, 0.01, 30]) if round % 3 else np.full(5, extreme, np.float32)
         log.append(AgentRows(np.column_stack([distances] * 3), {}))
-    assert log.suspects() == {
-        k: f"{size} times the usual distance from the aggregate" for k, size in [(3, 0.01), (4, 30)]
-    }
+    assert log.suspects() == {4: "30 times the usual distance from the aggregate"}
+
+
+def beyond_agent_0(view):
+    """Puts the median on an honest agent, from a distance."""
+    return [2 * view.honest[0] - view.mean] * len(view.own)
+
+
+def between_two(view):
+    return [view.honest[:2].mean(axis=0)] * len(view.own)
+
+
+def with_absences(view):
+    return [None] * 3 + [view.honest[0] * (1 + 1e-3)] * (len(view.own) - 3)
+
+
+@pytest.mark.parametrize(
+    ("agents", "byzantine", "attack"),
+    [(10, 4, "mimic"), (11, 5, "mimic"), (10, 4, beyond_agent_0), (10, 4, between_two), (10, 7, with_absences)],
+)
+def test_liars_get_no_honest_agent_named(agents, byzantine, attack):
+    for seed in range(3):
+        run = medianrl.train(**RECIPE, agents=agents, byzantine=byzantine, attack=attack, seed=seed)
+        assert min(run.agents.suspects(), default=agents) >= agents - byzantine
+
+
+@pytest.mark.parametrize("options", [{}, {"critic": 8}, {"attackers": "redrawn"}, {"algorithm": "ensemble"}], ids=str)
+def test_unaltered_experience_gives_the_attackers_own_reports(options):
+    def attack(view):
+        if view.round != 3:
+            np.testing.assert_array_equal(view.poisoned(), view.own)
+        return view.own
+
+    medianrl.train(**RECIPE | {"rounds": 5}, byzantine=3, attack=attack, **options)
+
+
+@pytest.mark.parametrize("attackers", ["fixed", "redrawn"])
+def test_flipped_rewards_build_up_in_momentum(attackers):
+    def attack(view):
+        np.testing.assert_allclose(view.poisoned(reward_scale=-1), -view.own, atol=1e-6)
+        return view.own
+
+    medianrl.train(**RECIPE | {"rounds": 5}, byzantine=3, attack=attack, attackers=attackers)
 
 
 def test_the_summary_and_the_picture_name_them(cli):

@@ -43,7 +43,8 @@ def view_of(honest, own, rule=medianrl.geometric_median, senders=None, round=1, 
     size = own.shape[1]
     senders = np.arange(len(honest) + len(own)) if senders is None else np.array(senders)
     bias, poisoned = range(max(size - 2, 0), size), poisoned or (lambda **_: own)
-    return View(honest, own, np.zeros(size), round, senders, bias, poisoned, lambda rows, _: rule(rows), (0, "attack"))
+    rules = [lambda rows, _: rule(rows)] * 2
+    return View(honest, own, np.zeros(size), round, senders, bias, poisoned, *rules, (0, "attack"))
 
 
 def sample(seed, honest=7, size=6, signal=1.0):

@@ -1,3 +1,5 @@
+import re
+
 import numba
 import numpy as np
 import pytest
@@ -115,3 +117,12 @@ def test_noise_has_the_right_laws_and_no_correlation():
     series = np.vstack([draws[:, :count], draws[:, count:], np.roll(draws[:, :count], 1, axis=1)])
     for values in (series, np.abs(series - series.mean(axis=1, keepdims=True))):
         assert np.abs(np.corrcoef(values) - np.eye(len(values))).max() < 4.5 / np.sqrt(count)
+
+
+def test_a_kernel_takes_no_liberties_from_whoever_compiled_a_helper_first():
+    """Numba shares its code for ** between callers. With fastmath it reorders the products, and so rounds otherwise."""
+    assert numba.njit(fastmath=True)(lambda x, n: x**n)(np.float32(2), np.int16(3)) == 8
+    power = numba.njit(lambda x, n: x**n)
+    assert power(np.float32(2), np.int16(3)) == 8
+    products = re.findall(r"= fmul (\w+)", power.inspect_llvm(power.signatures[0]))
+    assert set(products) == {"float"}

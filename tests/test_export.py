@@ -65,7 +65,7 @@ def samples(space, count=200):
     ids=repr,
 )
 @pytest.mark.parametrize(
-    ("seen", "settings"), [(NESTED, {"scaled": True, "clip": 2}), (VECTOR, {"unit_actions": False})]
+    ("seen", "settings"), [(NESTED, {"scaled": True, "clip": 2}), (VECTOR, {"action_units": ([0], [1])})]
 )
 def test_the_file_acts_like_the_greedy_policy(tmp_path, seen, settings, actions):
     policy, observations = random_policy(seen, actions, **settings), samples(seen)

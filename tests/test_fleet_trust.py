@@ -227,7 +227,7 @@ def scripted_server(rig, messages, keys="server"):
 
 
 def terms(shape=None, **changes):
-    linear = {"hidden": [], "biased": True, "scaled": False, "clip": None, "unit_actions": True}
+    linear = {"hidden": [], "biased": True, "scaled": False, "clip": None, "action_units": None}
     return json.dumps({"shapes": [linear | (shape or {})], "horizon": 500} | changes).encode()
 
 

@@ -89,6 +89,19 @@ def test_a_single_instance_stays_on_the_thread_that_made_it(options, caplog):
     assert (run.dropped, run.evaluate(1).tolist(), "failed" in caplog.text) == ({}, [3], False)
 
 
+def test_one_worker_keeps_single_instances_in_the_calling_thread():
+    threads = set()
+    medianrl.train(env=lambda: threads.add(threading.current_thread()) or Counting(), one_instance=True, **TINY)
+    assert threads == {threading.current_thread()}
+
+
+def test_the_default_horizon_is_not_what_memory_is_planned_for(monkeypatch):
+    monkeypatch.setattr("medianrl.machine.free_memory", lambda: 150e6)
+    medianrl.train(env=Counting, hidden=(64, 64), **ONCE)
+    with pytest.raises(medianrl.InputError, match="recording episodes of 9,000 steps"):
+        medianrl.train(env=Counting, hidden=(64, 64), horizon=9000, **ONCE)
+
+
 def test_single_instances_play_at_once():
     meeting = threading.Barrier(3, timeout=60)
 

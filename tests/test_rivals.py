@@ -53,7 +53,7 @@ def test_the_servers_correction_matches_finite_differences(actions, per_step):
         now = earlier + rng.normal(0, 0.05, shape.size)
         request = Request(1, now, plan.policy.scaling, range(130))  # two groups
         correction, mean_weight, steps = plan.server_sampler(request, earlier, per_step)
-    episodes = [list(map(np.array, zip(*episode, strict=True))) for episode in episodes if episode]
+    episodes = [list(map(np.array, zip(*episode, strict=True))) for episode in episodes[-130:]]
 
     def log_chance(params, seen, taken):
         out = outputs(shape, params, seen)

@@ -1,11 +1,15 @@
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 import safetensors.numpy
 from gym_envs import TINY, Recording
 from gymnasium import spaces
+from playing import outputs
 from scipy import special
 
 import medianrl
+from medianrl.compiled import Box, CompiledEnv, uniform
 
 RNG = np.random.default_rng(0)
 LAYERS = [(RNG.normal(size=(3, 5)), RNG.normal(size=5)), (RNG.normal(size=(5, 2)), RNG.normal(size=2))]
@@ -90,7 +94,7 @@ def test_a_table_starts_from_given_logits():
         ({"init": np.ones(8)}, "must be a run, a policy, or a list"),
         ({"init": "nowhere"}, "init: nowhere: no such folder"),
         ({"init": LAYERS, "hidden": (7,)}, r"hidden: the policy in init has \[5\]"),
-        ({"init": LAYERS, "scale_observations": True}, "keeps the scaling"),
+        ({"init": LAYERS, "scale_observations": True, "observation_clip": 3}, "keeps the scaling"),
         ({"exploration": 1e-300}, "exploration: must be from"),
     ],
 )
@@ -102,3 +106,69 @@ def test_refusals(options, message):
 def test_a_policy_of_another_task_is_refused(trained):
     with pytest.raises(medianrl.InputError, match="init: the policy does not fit the environment's observations"):
         first_round(init=trained)
+
+
+class Sensors(NamedTuple):
+    gain: float = 1.0
+    offset: float = 0.0
+    valve: float = 1.0
+
+
+def fill(c, noise):
+    return 0.2 * uniform(noise, 0) - 0.1, 0.2 + 0.4 * uniform(noise, 1)
+
+
+def read(state, c):
+    return c.gain * state[0] + c.offset, c.gain * state[1] + c.offset
+
+
+def pump(state, action, c, noise):
+    error = state[0] + action[0] / c.valve - state[1]
+    return (error, state[1]), -abs(error), False
+
+
+TANK = CompiledEnv(fill, pump, Box(-np.inf, np.inf), 20, Sensors(), read)
+
+
+def tank(gain=1.0, offset=0.0, valve=1.0, **options):
+    """From the controller: pump = 0.8 x drain - 0.5 x error."""
+    weight = valve * np.array([[-0.5], [0.8]]) / gain
+    start = {"init": [(weight, -offset * weight.sum(axis=0))], "exploration": 0.05 * valve}
+    sensors = {"gain": gain, "offset": offset, "valve": valve}
+    return medianrl.train(env=TANK, env_args=sensors, workers=1, **start | options)
+
+
+@pytest.mark.parametrize(
+    "units", [{"gain": 1e4, "offset": 3e5}, {"gain": 1e-5}, {"valve": 1e5}, {"valve": 1e-4}], ids=str
+)
+def test_a_warm_start_learns_alike_in_any_units(units):
+    plain, returns = tank(rounds=40).metrics["return"], tank(rounds=40, **units).metrics["return"]
+    np.testing.assert_allclose(returns, plain, rtol=0.02)
+    assert returns.min() > 1.1 * returns[0]
+    assert returns[-1] > 0.6 * returns[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"step_size": 10}, {"optimizer": "shampoo"}, {"scale_observations": False}], ids=str
+)
+def test_each_step_of_a_warm_start_changes_the_actions_little(options):
+    seen = 100 * np.random.default_rng(0).uniform([-0.3, 0.2], [0, 0.6], (500, 2)) + 300
+    means = [(seen - 300) @ [[-0.005], [0.008]]]
+    tank(100.0, 300.0, rounds=10, callback=lambda result: means.append(result.policy.act(seen, True)), **options)
+    shifts = np.sqrt(np.square(np.diff(means, axis=0)).mean(axis=(1, 2))) / 0.05
+    assert 0 < shifts.max() < 1.5 * np.sqrt(2 * 0.002)  # a Gaussian's divergence is half its squared shift
+
+
+def test_a_softmaxs_step_stays_within_max_kl():
+    rng, chances = np.random.default_rng(0), []
+    seen = rng.uniform(-20, 20, (2000, 3))
+
+    def note(result):
+        shift, deviation = result.policy.scaling
+        logits = outputs(result.policy.architecture, result.policy.params, (seen - shift) / deviation)
+        chances.append(special.softmax(logits, axis=1))
+
+    options = TINY | {"rounds": 4, "episodes": 50, "schedule": "constant", "step_size": 1, "max_kl": 0.01}
+    medianrl.train(env=lambda: Recording(SEEN, spaces.Discrete(2), []), init=LAYERS, callback=note, **options)
+    divergences = special.rel_entr(chances[:-1], chances[1:]).sum(axis=2).mean(axis=1)
+    assert ((divergences > 0.002) & (divergences < 0.02)).all()

@@ -23,7 +23,7 @@ Keywords = Annotated[dict[str, Any], BeforeValidator(as_keywords)]
 
 _STEPPING = ("optimizer", "step_size", "schedule")
 _OWN_OPTIONS = {
-    "gm-fedreinforce": _STEPPING,
+    "gm-fedreinforce": (*_STEPPING, "max_kl", "stand_ins"),
     "certified": ("constants", "delta", "budget"),
     "fedpg-br": (*_STEPPING, "server_episodes", "importance", "ratio_limit"),
     "byzpg": (*_STEPPING, "server_episodes", "importance", "refresh"),
@@ -65,7 +65,10 @@ class Options(Checked):
         None, description="the first policy's noise: a Gaussian's deviation, or a softmax's temperature"
     )
     scale_observations: bool | None = Field(
-        None, description="learn each observation's mean and deviation (default: on, except after init)"
+        None, description="learn each observation's mean and deviation (default: on)"
+    )
+    scaling: Literal["total", "within"] = Field(
+        "total", description="whether an observation's deviation counts the differences between agents too"
     )
     observation_clip: Positive | None = Field(
         None, description="bound on observations, after scaling (default: 10 if scaled, 1 if certified, else none)"
@@ -90,6 +93,9 @@ class Options(Checked):
     )
     schedule: Literal["constant", "linear", "cosine"] = Field(
         "linear", description="how the step size falls towards zero"
+    )
+    max_kl: Real | None = Field(
+        None, ge=0, description="how far a step may change the actions; 0 is no bound (default: 0, or 0.002 after init)"
     )
 
     constants: Literal["sharp", "published"] = Field("sharp", description="certified: the theorem's constants")
@@ -120,6 +126,9 @@ class Options(Checked):
         None,
         ge=1,
         description="fewest valid reports for a step (default: a majority, and at least 2 x tolerate + 1)",
+    )
+    stand_ins: bool | None = Field(
+        None, description="count the absent as votes for no step (default: on for the geometric median)"
     )
 
     byzantine: Whole = Field(0, ge=0, description="simulation: how many agents attack")

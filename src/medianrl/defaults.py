@@ -8,7 +8,7 @@ from medianrl.errors import InputError, NotApplicable
 from medianrl.policies.policy import Policy
 from medianrl.server.rival_defaults import PUBLISHED
 
-_SCALED_CLIP, _CERTIFIED_CLIP = 10.0, 1.0
+_SCALED_CLIP, _CERTIFIED_CLIP, _WARM_KL = 10.0, 1.0, 0.002
 # A certified run's default budget allows about this many steps: some minutes' worth at most.
 _COMPILED_STEPS, _PYTHON_STEPS = 5_000_000_000, 20_000_000
 
@@ -21,7 +21,13 @@ def resolve(options: Options, task: Task, given: Policy | None) -> Options:
             raise InputError(f"{name}: is an option of the algorithm {algorithm}, not of {options.algorithm}")
     if options.algorithm == "ensemble" and options.groups > options.agents:
         raise NotApplicable(f"groups: {options.groups} is more than the {options.agents} agents")
+    if isinstance(task, TabularTask):
+        options = options.with_defaults(gamma=task.mdp.gamma)
     options = options.with_defaults(**PUBLISHED.get(options.algorithm, {}))
+    if options.algorithm == "gm-fedreinforce":
+        # A quorum below a majority asks for steps on fewer reports than stand-ins would ever allow.
+        guarded = options.aggregator == "geometric-median" and 2 * (options.quorum or options.agents) > options.agents
+        options = options.with_defaults(stand_ins=guarded, max_kl=0.0 if options.init is None else _WARM_KL)
     if options.critic and (options.estimator != "standardised" or options.algorithm not in _WITH_CRITIC):
         raise InputError(f"critic: needs the estimator standardised, and the algorithm {' or '.join(_WITH_CRITIC)}")
     if options.critic:
@@ -30,11 +36,13 @@ def resolve(options: Options, task: Task, given: Policy | None) -> Options:
     has_reals = task.observations.reals > 0
     if given:
         shape = given.architecture
-        options = options.with_defaults(hidden=shape.hidden, scale_observations=False, observation_clip=shape.clip)
+        options = options.with_defaults(hidden=shape.hidden, observation_clip=shape.clip)
+        # A new scaling can be undone in the first layer, unless the inputs are clipped in between.
+        rescalable = has_reals and bool(options.max_kl) and not options.observation_clip
+        options = options.with_defaults(scale_observations=rescalable)
     if task.has_states:
         options = options.with_defaults(hidden=())
     if isinstance(task, TabularTask):
-        options = options.with_defaults(gamma=task.mdp.gamma)
         if options.algorithm == "ensemble":
             raise NotApplicable("algorithm: an ensemble does not run on a tabular MDP")
         if options.hidden:
@@ -57,7 +65,7 @@ def resolve(options: Options, task: Task, given: Policy | None) -> Options:
         return options
 
     options = options.with_defaults(scale_observations=has_reals, step_size=_step_size(options))
-    return options.with_defaults(observation_clip=_SCALED_CLIP if options.scale_observations else None)
+    return options.with_defaults(observation_clip=_SCALED_CLIP if options.scale_observations and not given else None)
 
 
 def _step_size(options: Options) -> float:

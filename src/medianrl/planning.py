@@ -27,6 +27,7 @@ from medianrl.policies.start import first_architecture, first_policy, given_poli
 from medianrl.runs.policy_file import read_layers
 from medianrl.server.algorithm import Algorithm
 from medianrl.server.choosing import choose_server
+from medianrl.spaces import Box
 from medianrl.stored_options import refuse_placeholders
 from medianrl.streams import generator
 
@@ -86,17 +87,14 @@ def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
     if given:
         check_fit(given, task, "the run's policy" if resumed else "init: the policy")
     options = resolve(options, task, given)
-    architecture = (
-        resumed.architecture
-        if resumed
-        else first_architecture(options, task, given, task.has_states and not options.hidden)
-    )
+    table = task.has_states and not options.hidden and not isinstance(task.actions, Box)
+    architecture = resumed.architecture if resumed else first_architecture(options, task, given, table)
+    _check_memory(options, task, architecture.member, workers)
+    policy = resumed or first_policy(options, architecture, given, generator(options.seed, "parameters"))
+    architecture = policy.architecture.member
     learner = Learner.from_options(options, architecture)
     server, defence = choose_server(options, task, architecture, sampler := ServerSampler(task, learner))
     options = options.with_defaults(quorum=defence.quorum)
-    _check_memory(options, task, architecture.member, workers)
-
-    policy = resumed or first_policy(options, architecture, given, generator(options.seed, "parameters"))
     adversary = Adversary(options, defence, architecture.output_bias)
     return Plan(options, task, policy, learner, server, adversary, workers, sampler)
 
@@ -112,13 +110,14 @@ def _check_memory(options: Options, task: Task, architecture: Architecture, work
     size, rows = architecture.size, task.observations.size + sum(width + 2 * UNITS for width in architecture.widths)
     # A block holds one group or a few megabytes. Certified batches grow to whole groups.
     lanes = GROUP_LIMIT if options.algorithm == "certified" else min(max(options.episodes, 32), GROUP_LIMIT)
+    steps = task.planned_steps(task.horizon)
     needs = {
         # A round holds its reports, their momentum, the attackers' view and the admitted matrix, and a rule's copy.
         f"agents, hidden: {options.agents:,} reports of {size:,} parameters": 8 * size * (8 * options.agents + 12),
         f"agents, critic: {options.agents:,} critics": 8 * 8 * options.agents * equations_size(options.critic),
-        f"horizon, hidden: recording episodes of {task.horizon:,} steps": min(workers, options.agents)
+        f"horizon, hidden: recording episodes of {steps:,} steps": min(workers, options.agents)
         * (lanes + 16)
-        * (bytes_per_lane(rows, task.horizon) + 8 * task.horizon),
+        * (bytes_per_lane(rows, steps) + 8 * steps),
     }
     need, free = sum(needs.values()), machine.free_memory()
     if need > free:

@@ -55,7 +55,7 @@ def play_round(plan: Plan, federation: Federation, before: Progress, began: floa
         for name in figures.keys() & metrics.keys():
             raise InputError(f"log: metrics.csv already has a column named {name}")
         metrics |= figures
-    at_target = options.target_return is not None and median_return >= options.target_return
+    at_target = options.target_return is not None and reports.reach(options.target_return, options.agents)
     progress = Progress(state, agents, attack, Tally(episodes, steps, seconds, dict(dropped), at_target))
     return Round(progress, metrics, judge(reports, update.aggregate, options.agents), answers.failures)
 

@@ -1,7 +1,6 @@
 """The kinds of action that a task can take. Kernels hold an action as a row of float32, with choices from 0."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from medianrl.arrays import Floats, Singles
 
 # Bounds this far apart stand for "unbounded", as float32's largest value often does.
-_WIDEST_RANGE = 2e6
+_WIDEST_RANGE = 1e18
 
 
 class _Space:
@@ -77,11 +76,15 @@ class Box(_Space):
     def dimensions(self) -> tuple[int, ...]:
         return (self.size,) if self.shape is None else self.shape
 
-    @cached_property
-    def units(self) -> tuple[Floats, Floats]:
-        """Each component's centre and half-width. An unbounded one gets its allowed value nearest 0, and 1."""
+    def bounded(self, widest: float = _WIDEST_RANGE) -> NDArray[np.bool_]:
+        """Which components have a real range. Gymnasium writes an integer's missing bound as its type's limit."""
         low, high = np.clip([self.low, self.high], -1e300, 1e300)
-        bounded = (low < high) & (high - low <= _WIDEST_RANGE)
+        limit = np.iinfo(self.dtype).max - 2 if self.dtype.endswith(("int32", "int64")) else np.inf
+        return np.asarray((low < high) & (high - low <= widest) & (-limit < low) & (high < limit))
+
+    def units(self, widest: float = _WIDEST_RANGE) -> tuple[Floats, Floats]:
+        """Each component's centre and half-width. An unbounded one gets its allowed value nearest 0, and 1."""
+        (low, high), bounded = np.clip([self.low, self.high], -1e300, 1e300), self.bounded(widest)
         return np.where(bounded, (low + high) / 2, np.clip(0, low, high)), np.where(bounded, (high - low) / 2, 1.0)
 
     def to_env(self, rows: Singles) -> NDArray[Any]:

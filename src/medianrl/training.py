@@ -26,6 +26,7 @@ from medianrl.runs.folder import load_history, load_options
 from medianrl.runs.history import History
 from medianrl.runs.layout import FLEET, OPTIONS, SPACES, read_manifest
 from medianrl.runs.run import Run
+from medianrl.runs.stalls import StallWatch
 from medianrl.runs.wording import describe
 from medianrl.runs.writer import RunWriter
 from medianrl.sources import gather_options, read_toml
@@ -148,6 +149,8 @@ def _run(
     options, watch, stopped = plan.options, FailureWatch(plan.options.agents, plan.options.rounds), "error"
     _log.info("%s; episodes of up to %d steps -> %s", describe(options), options.horizon, options.out)
 
+    stalls = StallWatch(options)
+
     def policy_at(progress: Progress) -> Policy:
         return Policy(plan.policy.architecture, progress.server.params, progress.server.scaling)
 
@@ -164,6 +167,7 @@ def _run(
                 writer.append(played, history)
             progress = played.progress
             watch.see(progress.rounds_done, played.failures)
+            stalls.see(played.metrics, played.agents)
             if callback and asks_to_stop(callback(RoundResult(played.metrics, options, partial(policy_at, progress)))):
                 stopped = "callback"
                 break

@@ -17,8 +17,8 @@ from medianrl.engine.compiling import inlined, subroutine
 
 NAMES = ("reinforce", "gpomdp", "standardised", "per-episode")
 _REINFORCE, _GPOMDP, _STANDARDISED, _PER_EPISODE = range(len(NAMES))
-# Weights that differ by less than this share of the returns differ by rounding, which must not be scaled up.
-_ROUNDING = 1e-12
+# Rounding must not be scaled up. It reaches these shares of the weights' mean square, and of the summed returns.
+_SQUARE_ROUNDING, _SUM_ROUNDING = 1e-12, 2e-15
 
 
 class Estimator(NamedTuple):
@@ -94,4 +94,4 @@ def weigh_steps(estimator: Estimator, rewards: Singles, first: int, lengths: Int
 @inlined
 def _unit_scale(mean: float, mean_square: float, size: float) -> float:
     variance = mean_square - mean * mean
-    return 0.0 if variance <= _ROUNDING * mean * mean + (_ROUNDING * size) ** 2 else 1 / math.sqrt(variance)
+    return 0.0 if variance <= _SQUARE_ROUNDING * mean * mean + (_SUM_ROUNDING * size) ** 2 else 1 / math.sqrt(variance)

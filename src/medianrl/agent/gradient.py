@@ -4,6 +4,8 @@ A group's steps are copied into sheets of their own, so its gradient is the same
 other groups shared the block.
 """
 
+from typing import Any
+
 import numpy as np
 
 from medianrl.agent.critic import criticise
@@ -25,7 +27,7 @@ class Differentiator:
         self._cursors, self._weights = np.zeros(longest, np.int64), np.zeros((longest + 1, group_size))
         self._sheet = lane_buffer((rows + 1) * SHEET_STRIDE)
 
-    def sums(self, job: Job, groups: Ints, tape: Singles, rewards: Singles, lengths: Ints) -> Floats:
+    def sums(self, job: Job, groups: Ints, tape: Singles, rewards: Any, lengths: Ints) -> Floats:
         assert job.estimator
         sums = np.zeros((len(groups), len(job.network.weights) + 2 * job.measured))
         scratch = self._cursors, self._weights, self._sheet
@@ -52,7 +54,7 @@ def sum_gradients(
 ) -> None:
     """Add each group's weighted scores to its row of `gradients`. The sheet's last row is for the step weights.
 
-    If those rows are longer than the weights, the rest gets the sum and the sum of squares of each observed number.
+    If those rows are longer than the weights, the rest gets the moments of each observed number: see `Played`.
     """
     _find_steps(lengths, cursors)
     sheet_weights = sheet[network.rows * SHEET_STRIDE :]
@@ -87,7 +89,20 @@ def sum_gradients(
         for tile_row in range(network.rows + 1):
             store(sheet, tile_row * SHEET_STRIDE + filled, 0.0)
         _pass_back(network, sheet, round_up(max(filled, 1), WIDTH), gradients[group], tape[:0])
+        _centre(gradients[group, len(network.weights) :], own_lengths)
         first += len(own_lengths)
+
+
+@subroutine
+def _centre(moments: Floats, lengths: Ints) -> None:
+    """From each number's sum and sum of squares to its mean and its summed squared offsets from that."""
+    steps = 0
+    for length in lengths:
+        steps += length
+    for k in range(0, len(moments), 2):
+        mean, squares = moments[k] / steps, moments[k + 1]
+        offsets = squares - mean * moments[k]
+        moments[k], moments[k + 1] = mean, 0.0 if offsets <= 1e-13 * squares else offsets  # less is rounding
 
 
 @subroutine

@@ -43,8 +43,8 @@ class Played(NamedTuple):
     returns: Floats
     lengths: Ints
     sums: Floats
-    """Per group: its gradient, summed over episodes and laid out like the weights; then any moments; then any
-    critic's normal equations."""
+    """Per group: its gradient, summed over episodes and laid out like the weights; then, if they are measured, each
+    observed number's mean and summed squared offsets from it; then any critic's normal equations."""
     failure: str | None = None
     """What went wrong, in a block of one group. Only `lengths` is meaningful then."""
 

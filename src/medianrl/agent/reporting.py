@@ -31,7 +31,7 @@ class Experience(NamedTuple):
     gradients: Floats
     returns: Floats
     moments: Floats
-    """[agent, number]: the mean and the mean square of each observed number in turn, if they were asked for."""
+    """[agent, number]: the mean and the variance of each observed number in turn, if they were asked for."""
     equations: Floats
     """For the agent's critic, if it has one."""
     steps: int
@@ -71,10 +71,20 @@ class Learner:
     def _packing(self) -> Packing:
         return Packing(self.architecture)
 
-    def report(self, simulator: Simulator, request: Request, agents: Ints, state: State) -> tuple[Answers, State]:
+    def report(
+        self,
+        simulator: Simulator,
+        request: Request,
+        agents: Ints,
+        state: State,
+        mode: int = SAMPLED,
+        reward_scale: float = 1.0,
+    ) -> tuple[Answers, State]:
         """Play the request and answer it. `agents` must be in order, and `state` is empty or has a row for each."""
         critics = state.get("critic", np.zeros((len(agents), self.critic))) if self.critic else None
-        return self._answer(request, agents, self.experience(simulator, request, agents, critics=critics), state)
+        return self._answer(
+            request, agents, self.experience(simulator, request, agents, mode, reward_scale, critics), state
+        )
 
     def experience(
         self,
@@ -117,7 +127,7 @@ class Learner:
 
     def _gather(self, simulator: Simulator, job: Job) -> Experience:
         packing, agents = self._packing, job.agents
-        size = len(packing.positions)
+        size, end = len(packing.positions), len(packing.positions) + 2 * job.measured
         extras = 2 * job.measured + (equations_size(self.critic) if job.critics else 0)
         positions = np.concatenate([packing.positions, packing.size + np.arange(extras)])
         sums, returns, steps = np.zeros((len(agents), len(positions))), np.zeros(len(agents)), np.zeros(len(agents))
@@ -128,21 +138,21 @@ class Learner:
                 failures.setdefault(int(played.groups[0, 0]), played.failure)
                 steps[rows] += played.lengths.sum()
             else:
-                _add_groups(rows, *played[:4], positions, sums, returns, steps)
-        episodes, end = len(job.episodes), size + 2 * job.measured
-        gradients, moments = sums[:, :size] / episodes, sums[:, size:end] / np.maximum(steps, 1)[:, None]
+                _add_groups(rows, *played[:4], positions, size, end, sums, returns, steps)
+        episodes = len(job.episodes)
+        gradients, moments = sums[:, :size] / episodes, sums[:, size:end]
+        moments[:, 1::2] /= np.maximum(steps, 1)[:, None]
         return Experience(gradients, returns / episodes, moments, sums[:, end:], int(steps.sum()), failures)
 
     def _answer(self, request: Request, agents: Ints, learnt: Experience, state: State) -> tuple[Answers, State]:
         usable = ~np.isin(agents, list(learnt.failures)) if learnt.failures else np.ones(len(agents), bool)
-        gradients = learnt.gradients
-        if self.momentum:
+        gradients, lasting = learnt.gradients, not self.architecture.awaits_scaling(request.scaling)
+        if self.momentum and lasting:
             gradients, smoothed = smooth(self.momentum, gradients, usable, state)
             state = state | smoothed
-        if learnt.equations.size:
+        if learnt.equations.size and lasting:
             state = state | refit(state, learnt.equations, self.critic, usable)
-        means, returns = learnt.moments[:, 0::2].copy(), learnt.returns.tolist()
-        variances = np.maximum(learnt.moments[:, 1::2] - means * means, 0)
+        means, variances, returns = learnt.moments[:, 0::2], learnt.moments[:, 1::2], learnt.returns.tolist()
         reports: dict[int, Report] = {}
         for row, agent in enumerate(agents.tolist()):
             if agent not in learnt.failures:
@@ -167,6 +177,8 @@ def _add_groups(
     lengths: Ints,
     packed: Floats,
     positions: Ints,
+    moments_start: int,
+    moments_end: int,
     sums: Floats,
     returns: Floats,
     steps: Floats,
@@ -175,9 +187,16 @@ def _add_groups(
     first = 0
     for group in range(len(groups)):
         row, count = rows[group], groups[group, 2]
-        for index in range(len(positions)):
-            sums[row, index] += packed[group, positions[index]]
+        before = steps[row]
         for episode in range(first, first + count):
             returns[row] += episode_returns[episode]
             steps[row] += lengths[episode]
+        for start, end in ((0, moments_start), (moments_end, len(positions))):
+            for index in range(start, end):
+                sums[row, index] += packed[group, positions[index]]
+        share = 1 - before / steps[row]
+        for index in range(moments_start, moments_end, 2):  # as Chan, Golub and LeVeque merge them
+            gap = packed[group, positions[index]] - sums[row, index]
+            sums[row, index] += share * gap
+            sums[row, index + 1] += packed[group, positions[index + 1]] + before * share * gap * gap
         first += count

@@ -13,6 +13,7 @@ from medianrl.engine.noise import noise_at
 from medianrl.envs.compiled import CompiledEnv
 from medianrl.policies.distributions import act
 from medianrl.policies.network import Network
+from medianrl.policies.passes import encode
 
 KEY_ROWS = 2
 
@@ -64,6 +65,7 @@ def _compile(
             for tile in range(tiles):
                 observation = observe(load_rows(state, tile * WIDTH, stride, state_size), constants)
                 store_rows(tape, start + tile * tile_size, WIDTH, observation)
+            encode(network, tape, start, tiles, False)
             act(network, tape, start, tiles, keys, 2 * time, mode, actions)
             endings = filled(0.0)
             for tile in range(tiles):

@@ -32,7 +32,7 @@ def play_stepwise(stepper: Stepper, job: Job, horizon: int) -> Iterator[Step]:
     state, episodes = stepper.reset(keys), np.arange(len(job.episodes))
     for time in range(horizon):
         actor, observation = open_actor(job.network, keys, job.mode), stepper.observe(state)
-        actor.act(np.ascontiguousarray(observation.T, np.float32), 2 * time)
+        actor.act(np.ascontiguousarray(observation.T), 2 * time)
         action = actor.actions.T.astype(np.float64)
         result = stepper.step(state, action, keys, time)
         yield Step(time, episodes, keys, state, observation, action, result)

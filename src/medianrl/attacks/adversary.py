@@ -1,7 +1,7 @@
 """Replacing some agents' reports on their way to the server."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from medianrl.named import label
 from medianrl.plugins import copy_state
 from medianrl.server.defence import Defence
 from medianrl.streams import draw_members, generator
+
+_POISONED = "(poisoned)"
 
 
 class Corrupted(NamedTuple):
@@ -42,10 +44,40 @@ class Adversary:
         reports: Mapping[int, Report],
         state: State,
         rule_state: State,
+        poisoned: Callable[..., tuple[Floats, State]],
+    ) -> Corrupted:
+        """`poisoned` is a federation's.
+
+        An alteration that is asked for round after round builds up in momentum and critics, like real experience. So
+        each has a learner's state of its own, for all who may attack. It is dropped after a round without it.
+        """
+        if not self._options.byzantine:
+            return Corrupted(reports, state, {})
+        agents, fixed = self._options.agents, self._options.attackers == "fixed"
+        candidates, kept = np.arange(agents - self._options.byzantine if fixed else 0, agents), {}
+
+        @cache
+        def play(random_actions: bool, reward_scale: float) -> Floats:
+            name = f"{_POISONED} {random_actions} {reward_scale}"
+            gradients, kept[name] = poisoned(request, candidates, state_of(state, name), random_actions, reward_scale)
+            return gradients
+
+        def altered(attackers: Ints, random_actions: bool = False, reward_scale: float = 1.0) -> Floats:
+            return play(bool(random_actions), float(reward_scale)).take(attackers - candidates[0], axis=0)
+
+        own = {name: array for name, array in state.items() if not name.startswith(_POISONED)}
+        result = self._corrupt_groups(request, reports, own, rule_state, altered)
+        return result._replace(state=result.state | join_states(kept))
+
+    def _corrupt_groups(
+        self,
+        request: Request,
+        reports: Mapping[int, Report],
+        state: State,
+        rule_state: State,
         poisoned: Callable[..., Floats],
     ) -> Corrupted:
         """In an ensemble, each group is attacked on its own."""
-        poisoned = partial(poisoned, request)
         if self._members is None:
             return self._corrupt(request, reports, state, rule_state, poisoned)
         parts = {}
@@ -72,8 +104,8 @@ class Adversary:
         own = np.array([messages.pop(agent)["gradient"] for agent in attackers])
         honest = np.array([report["gradient"] for report in messages.values()]).reshape(-1, own.shape[1])
 
-        def rule(rows: Floats, agents: Ints) -> Floats:
-            return self._defence.aggregate(rows, agents, request.round, rule_state, len(request.episodes))[0].vector
+        def trying(aggregate: Callable[..., Any], rows: Floats, agents: Ints) -> Any:
+            return aggregate(rows, agents, request.round, rule_state, len(request.episodes))[0].vector
 
         view = View(
             honest,
@@ -83,7 +115,8 @@ class Adversary:
             np.array([*messages, *attackers]),
             self._output_bias,
             partial(poisoned, np.array(attackers)),
-            rule,
+            partial(trying, self._defence.apply_rule),
+            partial(trying, self._defence.aggregate),
             (self._options.seed, f"attack from episode {request.episodes.start}"),
         )
         result = self._attack(view, copy_state(self._name, state))

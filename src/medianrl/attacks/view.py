@@ -30,6 +30,8 @@ class View:
     poisoned: Callable[..., Floats]
     """`poisoned(random_actions=False, reward_scale=1.0)`: `own` as it would be from experience so altered."""
     _rule: Callable[[Floats, Ints], Floats]
+    _defence: Callable[[Floats, Ints], Floats]
+    """The rule, with any stand-ins for the absent."""
     _stream: tuple[int, str]
     figures: dict[str, float] = field(default_factory=dict)
 
@@ -90,7 +92,7 @@ class View:
         clean, senders, places = self._as_received
         matrix = clean.copy()  # a rule may return one of its rows, which the next call must not overwrite
         matrix[places] = rows
-        return self._rule(matrix, senders)
+        return self._defence(matrix, senders)
 
     def log(self, name: str, value: float) -> None:
         """Write to a column of metrics.csv."""

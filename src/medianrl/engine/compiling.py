@@ -1,12 +1,14 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.cpu import CPUContext
 from numba.extending import overload, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -15,11 +17,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 # Lets sums vectorise. Unlike full fastmath it keeps NaN and infinity meaningful.
 _FREE_SUMS = {"reassoc", "contract"}
+# Left unsaid, fastmath would be inherited from the caller.
+INLINED = {"forceinline": True, "fastmath": False, **_OPTIONS}
+
+# Numba compiles helpers such as `x ** 2` once per process, with the fastmath flags of their first caller, who may be
+# anyone. Keeping one set of helpers per set of flags makes a kernel's bits independent of what was compiled before.
+_helpers = defaultdict[frozenset[str], dict[Any, Any]](dict)
+CPUContext.cached_internal_func = property(
+    lambda context: _helpers[frozenset(getattr(context.fastmath, "flags", ()))], lambda context, _: None
+)
 
 
 @cache
 def _register(function: Any) -> None:
-    register_jitable(forceinline=True, fastmath=False, **_OPTIONS)(function)
+    register_jitable(**INLINED)(function)
 
 
 def inlined(function: Function) -> Function:
@@ -30,7 +41,7 @@ def inlined(function: Function) -> Function:
 
 def compiled_as(function: Callable[..., Any], implementation: Callable[..., Any]) -> None:
     """Where kernels call `function`, run `implementation`."""
-    overload(function, jit_options={"forceinline": True, **_OPTIONS}, strict=False)(lambda *types: implementation)
+    overload(function, jit_options=INLINED, strict=False)(lambda *types: implementation)
 
 
 def subroutine(function: Function) -> Function:
@@ -42,7 +53,7 @@ def kernel(function: Function, source: bytes = b"") -> Function:
     """Compile `function` on its first call, to run without the GIL. `source` marks outside code that it includes."""
     # Numba names its cache files after the function and watches only the file that defines it.
     function.__qualname__ += "_" + hashlib.sha256(_compiled_sources() + source).hexdigest()[:12]
-    compile_with = {"nogil": True, **_OPTIONS}
+    compile_with = {"nogil": True, "fastmath": False, **_OPTIONS}
     try:
         return cast(Function, numba.njit(cache=True, **compile_with)(function))
     except RuntimeError:  # no folder that Numba could cache in is writable

@@ -9,7 +9,7 @@ import numpy as np
 from numba.core import types
 from numba.extending import overload
 
-from medianrl.engine.compiling import inlined
+from medianrl.engine.compiling import INLINED, inlined
 from medianrl.engine.lanes import REALS, Lanes, filled, from_bits, to_bits
 
 # Adding this rounds a float32 to a whole number, which then stands in the lowest bits.
@@ -28,12 +28,11 @@ _ATAN = tuple((-1) ** power / (2 * power + 1) for power in range(7, -1, -1))
 _TANH_ABOVE = (1.396208316e-08, 2.104376233e-05, 3.521938760e-03, 1.340321518e-01, 1.0)
 _TANH_BELOW = (8.023895088e-07, 3.328757017e-04, 2.597722563e-02, 4.673653976e-01, 1.0)
 _TANH_EDGE = 8.7
-_INLINED = {"forceinline": True, "_nrt": False}
 
 
 def _implements(function: Any) -> Callable[[Any], Any]:
     def register(implementation: Any) -> Any:
-        overload(function, jit_options=_INLINED, strict=False)(lambda x: implementation if x == REALS else None)
+        overload(function, jit_options=INLINED, strict=False)(lambda x: implementation if x == REALS else None)
         return implementation
 
     return register
@@ -152,7 +151,7 @@ def _implements_pair(function: Any, implementation: Any, with_whole_second: Any 
             return with_whole_second if with_whole_second and isinstance(second, types.Integer) else implementation
         return None
 
-    overload(function, jit_options=_INLINED, strict=False)(choose)
+    overload(function, jit_options=INLINED, strict=False)(choose)
 
 
 _implements_pair(np.arctan2, _arctan2)

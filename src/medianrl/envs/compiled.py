@@ -159,6 +159,9 @@ def _constant(value: Any) -> Any:
 class CompiledTask(Task):
     env: CompiledEnv
 
+    def planned_steps(self, horizon: int) -> int:
+        return horizon  # its tape is allocated in advance
+
 
 def compiled_task(env: CompiledEnv, arguments: Sequence[Mapping[str, Any]], horizon: int | None) -> CompiledTask:
     """A user's environment is taken as it is now, and compiled at once so that its faults show before any work."""

@@ -39,7 +39,8 @@ def open_task(options: Options) -> Task:
 
     from medianrl.envs.gym import gym_task  # Gymnasium is slow to import
 
-    return gym_task(env, arguments, options.horizon, options.reward_bound, options.agents * options.one_instance)
+    single_instances = options.agents * options.one_instance
+    return gym_task(env, arguments, options.horizon, options.reward_bound, single_instances, options.workers)
 
 
 def find_env(given: Any) -> Any:

@@ -46,7 +46,7 @@ def gym_task(
     horizon: int | None,
     reward_bound: float | None,
     single_instances: int,
-    workers: int | None = None,
+    workers: int | None,
 ) -> GymTask:
     """Makes an instance for each set of arguments, to read its spaces, and never steps or resets it.
 

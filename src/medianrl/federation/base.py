@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from medianrl.agent.reporting import Answers
 from medianrl.arrays import Floats, Ints, State
@@ -27,8 +27,13 @@ class Federation(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def poisoned(self, request: Request, agents: Ints, random_actions: bool = False, reward_scale: Any = 1.0) -> Floats:
-        """The gradients of altered experience, for simulated attackers. It is extra to their honest episodes."""
+    def poisoned(
+        self, request: Request, agents: Ints, state: State, random_actions: bool, reward_scale: float
+    ) -> tuple[Floats, State]:
+        """What simulated attackers would report after altered experience, which is extra to their honest episodes.
+
+        An empty `state` stands for theirs before the last `ask`.
+        """
         raise InputError("byzantine: only agents that are simulated here can be made to attack")
 
     def review(self, reports: Admitted) -> Review:

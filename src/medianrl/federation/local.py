@@ -1,7 +1,5 @@
 """A federation whose agents all run on this machine."""
 
-from typing import Any
-
 import numpy as np
 
 from medianrl.agent.jobs import Simulator
@@ -19,11 +17,16 @@ class LocalFederation(Federation):
         self._simulator, self._learner, self._agents = simulator, learner, first + np.arange(agents)
 
     def ask(self, request: Request, state: State) -> tuple[Answers, State]:
+        self._before = state
         return self._learner.report(self._simulator, request, self._agents, state)
 
-    def poisoned(self, request: Request, agents: Ints, random_actions: bool = False, reward_scale: Any = 1.0) -> Floats:
-        mode = RANDOM if random_actions else SAMPLED
-        return self._learner.experience(self._simulator, request, agents, mode, reward_scale).gradients
+    def poisoned(
+        self, request: Request, agents: Ints, state: State, random_actions: bool, reward_scale: float
+    ) -> tuple[Floats, State]:
+        state = state or {name: rows[agents - self._agents[0]] for name, rows in self._before.items()}
+        mode, failed = RANDOM if random_actions else SAMPLED, np.zeros(request.params.shape[-1])
+        (reports, _, _), state = self._learner.report(self._simulator, request, agents, state, mode, reward_scale)
+        return np.array([reports[agent]["gradient"] if agent in reports else failed for agent in agents]), state
 
     def close(self) -> None:
         self._simulator.close()

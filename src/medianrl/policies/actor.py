@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from medianrl.aggregators.median import solve_median
-from medianrl.arrays import Singles
+from medianrl.arrays import Floats, Singles
 from medianrl.engine.lanes import WIDTH
 from medianrl.engine.memory import lane_buffer, round_up
 from medianrl.policies.distributions import act_on_rows
@@ -29,9 +29,15 @@ class Actor:
         self.actions: Singles = self._by_lane.T[:count]
         """A row per observation, overwritten by each `act`."""
 
-    def act(self, rows: Singles, counter: int = 0) -> bool:
+    def act(self, rows: Floats, counter: int = 0) -> bool:
         """Returns whether the rows are finite."""
         return act_on_rows(self._network, rows, self._keys, counter, self._mode, self.tape, self._by_lane)
+
+    def outputs(self) -> Floats:
+        """After a greedy `act`: each row's logits, or its means and then its log deviations."""
+        (_, count, _, first), rows = self._network.layers[-1, :4], self._network.rows
+        tiles = self.tape[: self._keys.shape[1] * rows].reshape(-1, rows, WIDTH)[:, first : first + count]
+        return tiles.transpose(0, 2, 1).reshape(-1, count)[: len(self.actions)].astype(np.float64)
 
 
 class Committee:
@@ -45,7 +51,7 @@ class Committee:
         ]
         self.actions: Singles = np.zeros_like(self._members[0].actions)
 
-    def act(self, rows: Singles, counter: int = 0) -> bool:
+    def act(self, rows: Floats, counter: int = 0) -> bool:
         if not all(member.act(rows, counter) for member in self._members):
             return False
         votes = np.stack([member.actions for member in self._members], axis=1)

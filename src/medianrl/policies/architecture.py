@@ -1,6 +1,7 @@
 """The shape of a policy, and where each of its tensors lies in the flat parameter vector."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -24,10 +25,15 @@ class Architecture:
     """Whether real observations are shifted and scaled."""
     clip: float | None = None
     """The bound on real observations, after any scaling."""
-    unit_actions: bool = True
-    """Whether a Gaussian lives in the box's `units`, or in the environment's."""
+    action_units: tuple[Sequence[float], Sequence[float]] | None = None
+    """A Gaussian's centres and units: the environment gets `centre + unit * draw`, clipped. By default the box's."""
     members: int = 1
     """In an ensemble, this many such policies vote. Their parameters follow one another."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.actions, Box):
+            centres, units = np.broadcast_to(self.action_units or self.actions.units(), (2, self.actions.size))
+            object.__setattr__(self, "action_units", (tuple(centres.tolist()), tuple(units.tolist())))
 
     @cached_property
     def member(self) -> Self:
@@ -65,10 +71,6 @@ class Architecture:
         end = self.member.size - outputs * isinstance(self.actions, Box) if self.biased else outputs
         return range(end - outputs, end)
 
-    def action_units(self, box: Box) -> tuple[Floats, Floats]:
-        """The environment gets `centre + unit * draw`, clipped."""
-        return box.units if self.unit_actions else (np.zeros(box.size), np.ones(box.size))
-
     def tensors(self, params: Floats) -> dict[str, Floats]:
         """Views of `params`, by name."""
         pieces = np.split(params, np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1])
@@ -87,3 +89,7 @@ class Architecture:
     def no_scaling(self) -> Floats:
         """A scaling is `[shift, deviation]`, with a column for each number of an observation."""
         return np.repeat([[0.0], [1.0]], self.observations.size, axis=1)
+
+    def awaits_scaling(self, scaling: Floats) -> bool:
+        """Whether the inputs are still raw and unclipped, as at a warm start. A gradient's size is then arbitrary."""
+        return self.scaled and self.clip is None and np.array_equal(scaling, self.no_scaling())

@@ -5,25 +5,26 @@ Each distribution overwrites the outputs with their scores, the derivatives of t
 
 import numpy as np
 
-from medianrl.arrays import Singles
+from medianrl.arrays import Floats, Singles
 from medianrl.engine.compiling import inlined, kernel, subroutine
 from medianrl.engine.lanes import WIDTH, Lanes, filled
 from medianrl.engine.memory import load, store
 from medianrl.engine.noise import Noise, noise_at, normal, uniform
 from medianrl.policies.network import Network
-from medianrl.policies.passes import forward
+from medianrl.policies.passes import encode, forward
 
 # How to act. RANDOM ignores the policy, but scores the action as if the policy had chosen it.
 SAMPLED, GREEDY, RANDOM = range(3)
 # Far less likely than any draw can resolve, yet clear of denormal numbers, which are slow.
 _LEAST_LOG_ODDS = -40.0
+_LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
 
 @subroutine
 def act(
     network: Network, tape: Singles, start: int, tiles: int, keys: Singles, counter: int, mode: int, actions: Singles
 ) -> None:
-    """Run the policy on the tiles at `tape[start:]`, and write `actions[component, lane]`."""
+    """Run the policy on the encoded tiles at `tape[start:]`, and write `actions[component, lane]`."""
     forward(network, tape, start, tiles)
     heads = network.heads
     for tile in range(tiles):
@@ -82,13 +83,14 @@ def _gaussian(tape: Singles, mean_at: int, log_std_at: int, noise: Noise, slot: 
 
 @kernel
 def act_on_rows(
-    network: Network, rows: Singles, keys: Singles, counter: int, mode: int, tape: Singles, actions: Singles
+    network: Network, rows: Floats, keys: Singles, counter: int, mode: int, tape: Singles, actions: Singles
 ) -> bool:
     """`act` on observations `rows[lane]`. Returns whether they are all finite."""
     finite = True
     for lane in range(len(rows)):
         for row in range(rows.shape[1]):
-            tape[(lane // WIDTH * network.rows + row) * WIDTH + lane % WIDTH] = rows[lane, row]
-            finite &= abs(rows[lane, row]) < np.inf
+            tape[(lane // WIDTH * network.rows + row) * WIDTH + lane % WIDTH] = rows[lane, row] - network.shift[row]
+            finite &= abs(rows[lane, row]) <= _LARGEST_SINGLE
+    encode(network, tape, 0, keys.shape[1] // WIDTH, True)
     act(network, tape, 0, keys.shape[1] // WIDTH, keys, counter, mode, actions)
     return finite

@@ -33,6 +33,8 @@ class Network(NamedTuple):
     With CATEGORY as its bound, the input says whether the row equals the shift."""
     heads: Singles
     """Per action component: a softmax's count of choices, or a Gaussian's low, high, centre and unit."""
+    shift: Floats
+    """Per number of an observation, in full precision. float32 cannot hold a reading such as a timestamp."""
 
 
 class Packing:
@@ -62,9 +64,10 @@ class Packing:
         limits = np.where(real, architecture.clip or np.inf, CATEGORY)
         self._unscaled = np.column_stack([places, categories, np.ones(len(places)), limits]).astype(np.float32)
         self._real_inputs, self._real_places = np.flatnonzero(real), places[real].astype(np.intp)
+        self._is_real = np.isin(np.arange(seen.size), self._real_places)
         if isinstance(actions, Box):
             bounds = np.clip([actions.low, actions.high], -3e38, 3e38)
-            self._heads = np.column_stack([*bounds, *architecture.action_units(actions)]).astype(np.float32)
+            self._heads = np.column_stack([*bounds, *np.array(architecture.action_units)]).astype(np.float32)
         else:
             self._heads = np.array(actions.counts, np.float32).reshape(-1, 1)
 
@@ -72,7 +75,9 @@ class Packing:
         members = self._architecture.members
         weights = np.zeros((members, self.size) if members > 1 else self.size, np.float32)
         weights.T[self.positions] = params.reshape(*weights.shape[:-1], -1).T
-        return Network(weights, self._layers, self.rows, self._encoding(scaling), self._heads)
+        return Network(
+            weights, self._layers, self.rows, self._encoding(scaling), self._heads, scaling[0] * self._is_real
+        )
 
     def _encoding(self, scaling: Floats) -> Singles:
         encoding, rows, places = self._unscaled.copy(), self._real_inputs, self._real_places

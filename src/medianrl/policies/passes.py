@@ -49,22 +49,23 @@ def _four_units(
     return sums  # type: ignore[no-any-return]
 
 
-@inlined
-def _encode(encoding: Singles, tape: Singles, tile: int, input_row: int) -> None:
-    for index in range(len(encoding)):
-        row, shift, factor, bound = encoding[index, 0], encoding[index, 1], encoding[index, 2], encoding[index, 3]
-        value = load(tape, tile + int(row) * WIDTH)
-        encoded = value == shift if bound == CATEGORY else np.clip((value - shift) * factor, -bound, bound)
-        store(tape, tile + (input_row + index) * WIDTH, encoded)
+@subroutine
+def encode(network: Network, tape: Singles, start: int, tiles: int, shifted: bool) -> None:
+    """Turn the tiles' observations into the network's inputs. If they are `shifted` already, only scale them."""
+    encoding, input_row = network.encoding, network.layers[0, 2]
+    for tile in range(start, start + tiles * network.rows * WIDTH, network.rows * WIDTH):
+        for index in range(len(encoding)):
+            row, shift, factor, bound = encoding[index, 0], encoding[index, 1], encoding[index, 2], encoding[index, 3]
+            value = load(tape, tile + int(row) * WIDTH)
+            real = np.clip((value if shifted else value - shift) * factor, -bound, bound)
+            store(tape, tile + (input_row + index) * WIDTH, value == shift if bound == CATEGORY else real)
 
 
 @subroutine
 def forward(network: Network, tape: Singles, start: int, tiles: int) -> None:
-    """Fill in every layer of the `tiles` tiles at `tape[start:]`, from their observations. Needs a spare tile."""
+    """Fill in every layer of the `tiles` tiles at `tape[start:]`, from their inputs. Needs a spare tile."""
     weights, layers = network.weights, network.layers
     tile_size = network.rows * WIDTH
-    for index in range(tiles if len(network.encoding) else 0):
-        _encode(network.encoding, tape, start + index * tile_size, layers[0, 2])
     for layer in range(len(layers)):
         inputs, outputs, input_row, output_row, offset, bias = layers[layer]
         stride = round_up(outputs, UNITS)

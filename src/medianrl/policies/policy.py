@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from medianrl.arrays import Floats, Singles
+from medianrl.arrays import Floats
 from medianrl.errors import InputError
 from medianrl.policies.actor import open_actor
 from medianrl.policies.architecture import Architecture
@@ -49,7 +49,7 @@ class Policy:
         actions = space.to_env(chosen)
         return actions if rows.ndim > 1 else space.one_by_one(actions)[0]
 
-    def _rows(self, observation: Any) -> Singles:
+    def _rows(self, observation: Any) -> Floats:
         layout = self.architecture.observations
         try:
             first = layout.parts[0]

@@ -38,9 +38,10 @@ def given_policy(init: Any, task: Task, table: bool) -> Policy:
         hidden = tuple(weight.shape[1] for weight in weights[:-1])
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         raise InputError(f"init: must be a run, a policy, or a list of (weight, bias) arrays ({error})") from None
-    architecture = Architecture(task.observations, hidden, task.actions, biased=not table, unit_actions=False)
+    architecture = Architecture(task.observations, hidden, task.actions, biased=not table)
     if isinstance(task.actions, Box):
-        tensors.setdefault("log_std", np.log(task.actions.units[1] / 4))
+        architecture = replace(architecture, action_units=([0.0], [1.0]))
+        tensors.setdefault("log_std", np.log(task.actions.units()[1] / 4))
     for name in tensors.keys() - architecture.shapes.keys():
         raise InputError(f"init: has a tensor {name!r}; expected {', '.join(architecture.shapes)}")
     for name, shape in architecture.shapes.items():
@@ -54,7 +55,7 @@ def given_policy(init: Any, task: Task, table: bool) -> Policy:
 
 
 def first_architecture(options: Options, task: Task, given: Policy | None, table: bool) -> Architecture:
-    """A given policy keeps its shape and its scaling, so that it acts as it did."""
+    """A given policy keeps its shape and starts with its scaling, so that it acts as it did."""
     if not given:
         scaled = bool(options.scale_observations)
         return Architecture(
@@ -64,9 +65,10 @@ def first_architecture(options: Options, task: Task, given: Policy | None, table
         raise InputError(
             f"hidden: the policy in init has {list(given.architecture.hidden)}, not {list(options.hidden)}"
         )
-    if options.scale_observations:
-        raise InputError("scale_observations: a warm start keeps the scaling of the policy in init")
-    return replace(given.architecture, clip=options.observation_clip)
+    if options.scale_observations and (options.observation_clip or not options.max_kl):
+        raise InputError("scale_observations: a warm start with clipped inputs, or without max_kl, keeps the scaling")
+    scaled = bool(options.scale_observations) or given.architecture.scaled
+    return replace(given.architecture, scaled=scaled, clip=options.observation_clip)
 
 
 def first_policy(
@@ -80,6 +82,8 @@ def first_policy(
             raise InputError(f"exploration: must be from {_LEAST_EXPLORATION:g} to {1 / _LEAST_EXPLORATION:g}")
         for params in members:
             _set_exploration(architecture, params, options.exploration)
+    if given and options.max_kl and isinstance(architecture.actions, Box):
+        architecture = _move_to_units(architecture, architecture.actions, members[0])
     return Policy(replace(architecture, members=count), np.concatenate(members), given.scaling if given else None)
 
 
@@ -87,7 +91,19 @@ def _set_exploration(architecture: Architecture, params: Floats, exploration: fl
     """Neither changes the greedy action."""
     tensors = architecture.tensors(params)
     if isinstance(architecture.actions, Box):
-        tensors["log_std"][:] = np.log(exploration / architecture.action_units(architecture.actions)[1])
+        tensors["log_std"][:] = np.log(exploration / np.array(architecture.action_units)[1])
     else:
         for name, tensor in tensors.items():
             tensor /= exploration if name.startswith(f"layer{len(architecture.hidden)}.") else 1
+
+
+def _move_to_units(architecture: Architecture, box: Box, params: Floats) -> Architecture:
+    """Rewrite a last layer that gives raw actions, so that a step size means the same in any units."""
+    if architecture.action_units != ((0.0,) * box.size, (1.0,) * box.size):
+        return architecture
+    tensors, last, (centres, units) = architecture.tensors(params), f"layer{len(architecture.hidden)}", box.units()
+    units = np.where(box.bounded(), units, 4 * np.exp(tensors["log_std"]))
+    tensors[f"{last}.weight"] /= units
+    tensors[f"{last}.bias"][:] = (tensors[f"{last}.bias"] - centres) / units
+    tensors["log_std"] -= np.log(units)
+    return replace(architecture, action_units=(centres.tolist(), units.tolist()))

@@ -110,14 +110,19 @@ class AgentLog:
         return found
 
     def _odd_distances(self) -> dict[int, float]:
-        """The agents whose mean log distance is farther from the median agent's than chance explains."""
-        relative = self.relative_distance
+        """The agents whose mean log distance exceeds the usual one by more than chance explains.
+
+        Liars can put the aggregate on themselves and on an agent of their choice. So nearness proves nothing, and the
+        usual distance is that of the next nearest agent, however many are absent.
+        """
+        liars, distance = (self._agents - 1) // 2, self.distance.astype(float)
+        usual = np.sort(distance, axis=1)[:, min(liars + 1, self._agents - 1)]  # NaNs sort last
+        usual[~((usual > 0) & (usual < np.inf))] = np.nan
+        relative = distance / usual[:, None]
         (agents,) = np.nonzero((~np.isnan(relative)).sum(axis=0) >= _FEWEST_ROUNDS)
-        if not len(agents):
+        if len(agents) < liars + 2:
             return {}
         # Once a task is solved, gradients fade and their order freezes. Such rounds count for little.
-        usual = _median(self.distance.T).astype(float)
-        usual[~((usual > 0) & (usual < np.inf))] = np.nan
         weights = np.minimum(usual / np.nanquantile(usual, 0.9), 1)[:, None]
         logs = np.log(relative[:, agents].clip(0.1, 10))
 
@@ -125,15 +130,17 @@ class AgentLog:
             counted = np.where(np.isnan(values), 0, weights[-len(values) :])
             return np.nansum(counted * values, axis=0) / np.maximum(counted.sum(axis=0), 1e-300)
 
+        def typical(values: Any) -> Any:
+            return np.sort(values)[liars + 1]
+
         # The standard error of a mean of an autoregression that forgets the share `fresh` in each round.
-        levels, change = mean(logs), np.median(mean(np.diff(logs, axis=0) ** 2)) / 2
-        variance = np.median(mean((logs - levels) ** 2))
+        levels, change = mean(logs), typical(mean(np.diff(logs, axis=0) ** 2)) / 2
+        variance = typical(mean((logs - levels) ** 2))
         fresh = min(change / variance if change and variance else 1, 1 - self.momentum)
         independent = max(np.nansum(weights) * fresh / (2 - fresh), 1)
-        chance, levels = _ERRORS * math.sqrt(change / fresh / independent), levels - np.median(levels)
-        odd = (levels > math.log(_ODD_FACTOR) + chance) | (levels < -2 * math.log(_ODD_FACTOR) - chance)
-        sizes = np.exp(mean(np.log(relative[:, agents].clip(1e-6, 1e6))))
-        return dict(zip(agents[odd].tolist(), sizes[odd].tolist(), strict=True))
+        margin = math.log(_ODD_FACTOR) + _ERRORS * math.sqrt(change / fresh / independent)
+        far, sizes = levels > typical(levels) + margin, np.exp(mean(np.log(relative[:, agents].clip(1e-6, 1e6))))
+        return dict(zip(agents[far].tolist(), sizes[far].tolist(), strict=True))
 
 
 def _median(values: Singles) -> Singles:

@@ -35,11 +35,7 @@ def _takes_render_mode(factory: Any) -> bool:
 
 
 def shoot(task: Any, job: Job, fps: float | None) -> tuple[float, bytes]:
-    (instance,) = task.instances
-    return instance.submit(_shoot, task, instance.env, job, fps).result()  # type: ignore[no-any-return]
-
-
-def _shoot(task: Any, env: Any, job: Job, fps: float | None) -> tuple[float, bytes]:
+    env = task.instances[0].env
     if task.is_vector:
         raise InputError("env: a vector environment cannot be rendered; give a single one as env")
     if env.render_mode != _MODE:

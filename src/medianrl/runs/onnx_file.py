@@ -18,6 +18,8 @@ from medianrl.spaces import Box, Discrete, MultiDiscrete
 # Those of ONNX 1.8. Left alone, the library would stamp its own, which runtimes older than itself refuse.
 OPSET, IR_VERSION = 13, 7
 _MOST_BYTES = 2_000_000_000  # protobuf's limit
+# In deviations. Beyond this, float32 rounds a reading by over a tenth of its deviation.
+_FAR_FROM_ZERO = 1e6
 
 
 class _Graph:
@@ -96,7 +98,7 @@ def export_onnx(policy: Policy, file: str | os.PathLike[str], overwrite: bool = 
         if architecture.biased:
             x = graph.apply("Add", x, graph.constant(tensors[f"layer{layer}.bias"]))
     if isinstance(architecture.actions, Box):
-        centre, unit = architecture.action_units(architecture.actions)
+        centre, unit = np.array(architecture.action_units)
         mean = graph.apply("Add", graph.apply("Mul", x, graph.constant(unit)), graph.constant(centre))
         _gaussian(graph, architecture.actions, mean, unit * np.exp(tensors["log_std"]))
     else:
@@ -107,13 +109,15 @@ def export_onnx(policy: Policy, file: str | os.PathLike[str], overwrite: bool = 
 def _encode(graph: _Graph, part: Part, scaling: Any, clip: float | None) -> str:
     """A new input, as the network takes it: one-hot, or scaled and clipped."""
     name = ".".join(map(str, ("observation", *part.path)))
-    x = graph.reshape(graph.input(name, part.shape, np.int64 if part.counts else np.float32), (part.size,))
+    real = np.float64 if (abs(scaling[0]) > _FAR_FROM_ZERO * scaling[1]).any() else np.float32
+    x = graph.reshape(graph.input(name, part.shape, np.int64 if part.counts else real), (part.size,))
     if part.counts:
         entries = np.repeat(np.arange(part.size), part.counts)
         values = np.concatenate([start + np.arange(n) for start, n in zip(part.starts, part.counts, strict=True)])
         x = graph.apply("Gather", x, graph.constant(entries, np.int64), axis=1)
         return graph.cast(graph.apply("Equal", x, graph.constant(values, np.int64)), np.float32)
-    x = graph.apply("Mul", graph.apply("Sub", x, graph.constant(scaling[0])), graph.constant(1 / scaling[1]))
+    x = graph.cast(graph.apply("Sub", x, graph.constant(scaling[0], real)), np.float32)
+    x = graph.apply("Mul", x, graph.constant(1 / scaling[1]))
     return x if clip is None else graph.clip(x, -clip, clip)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from medianrl.config import Options
 from medianrl.named import label
 from medianrl.runs.rounding import confidence, rounded_down, rounded_up
+from medianrl.runs.stalls import RARE_REWARDS, held_back
 
 if TYPE_CHECKING:
     from medianrl.runs.run import Run
@@ -44,15 +45,22 @@ def summarise(run: "Run") -> tuple[dict[str, Any], str]:
     if run.dropped:
         lines.append("reports dropped: " + ", ".join(f"{count:,} {reason}" for reason, count in run.dropped.items()))
     skipped, unconverged = (int((metrics[name] == 0).sum()) for name in ("step_size", "converged"))
-    if below := int((metrics["reports"] < (run.options.quorum or 0)).sum()):
-        lines.append(f"no step in {below} rounds: fewer valid reports than the quorum of {run.options.quorum}")
-    if skipped > below and "guaranteed_gain" not in last:
+    if below := int(held_back(metrics, run.options).sum()):
+        lines.append(
+            f"no step in {below} rounds, because of absences: fewer valid reports than the quorum of"
+            f" {run.options.quorum}" + ", or too few that agree" * ("stand_ins" in metrics)
+        )
+    measuring = run.options.init is not None and run.options.scale_observations  # a warm start's first round
+    if skipped > below + bool(measuring) and "guaranteed_gain" not in last:
         cause = "the aggregate or the step overflowed"
         if (run.agents.weight == 0).all(axis=1).any():
             cause = "the rule kept no report; fedpg-filter needs a larger sigma for this task"
         lines.append(f"no step in {skipped - below} rounds: {cause}")
     elif not skipped and not metrics["gradient_norm"].any():
-        lines.append("the aggregate was zero in every round: rewards never varied, or the estimator cancels them")
+        cause = (
+            RARE_REWARDS if (run.agents.distance > 0).any() else "rewards never varied, or the estimator cancels them"
+        )
+        lines.append(f"the aggregate was zero in every round: {cause}")
     if unconverged:
         lines.append(f"the median did not converge in {unconverged} rounds")
     lines += [f"agent {agent} looks faulty: {evidence}" for agent, evidence in suspects.items()][:_MOST_SUSPECTS]

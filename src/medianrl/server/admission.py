@@ -24,6 +24,10 @@ class Admitted(NamedTuple):
     def median_return(self) -> float:
         return float(middle(self.returns)) if len(self.returns) else math.nan
 
+    def reach(self, target: float, enrolled: int) -> bool:
+        """Whether the median return does, and so many agents' that no minority of all could have claimed it alone."""
+        return self.median_return() >= target and 2 * int((self.returns >= target).sum()) >= enrolled
+
 
 def middle(values: Floats) -> Any:
     """The median along the first axis, without overflow. A minority cannot move it outside the range of the rest."""

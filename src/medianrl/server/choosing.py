@@ -38,7 +38,7 @@ def _defence(options: Options, agents: int) -> Defence:
         raise InputError(f"quorum: {quorum} is more than the {agents} agents of a group")
     if quorum < least:
         raise InputError(f"quorum: {options.algorithm} with {name} needs at least {least} reports, not {quorum}")
-    return Defence(rule, tolerate, options.seed, quorum)
+    return Defence(rule, tolerate, options.seed, quorum, agents if options.stand_ins else 0)
 
 
 def choose_server(
@@ -50,11 +50,11 @@ def choose_server(
 
         constants = certified_constants(options, task, architecture)
         return Certified(options, defence := _defence(options, options.agents), constants), defence
-    optimizer = choose_optimizer(options.optimizer, architecture.member)
+    optimizer = choose_optimizer(options.optimizer, architecture)
     if (members := draw_members(options)) is not None:
         defence = _defence(options, options.agents // options.groups)
-        return Ensemble(FedReinforce(options, defence, optimizer), members), defence
+        return Ensemble(FedReinforce(options, architecture, defence, optimizer), members), defence
     defence = _defence(options, options.agents)
     if rival := {"fedpg-br": FedPGBR, "byzpg": ByzPG}.get(options.algorithm):
-        return rival(options, defence, optimizer, sample), defence
-    return FedReinforce(options, defence, optimizer), defence
+        return rival(options, architecture, defence, optimizer, sample), defence
+    return FedReinforce(options, architecture, defence, optimizer), defence

@@ -10,7 +10,6 @@ from medianrl.messages import Request
 from medianrl.server.admission import Admitted
 from medianrl.server.algorithm import ServerState, Update
 from medianrl.server.fedreinforce import FedReinforce
-from medianrl.server.scaling import rescaled
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,9 @@ class Ensemble:
         columns = {name: [update.figures[name] for update in updates] for name in updates[0].figures}
         figures = {"step_size": max(columns["step_size"]), "gradient_norm": math.hypot(*columns["gradient_norm"])}
         figures["converged"] = min(columns["converged"])
-        return Update(rescaled(state, reports) if 2 * len(reports.agents) > len(self.members) else state, figures)
+        if 2 * len(reports.agents) > len(self.members):
+            state = self.server.rescaled(self.server.measured(state, reports))
+        return Update(state, figures)
 
     def _rows(self, params: Floats) -> Floats:
         return params.reshape(self.server.options.groups, -1)

@@ -25,8 +25,8 @@ def replay(job: Job, groups: Ints, waves: list[Wave]) -> Played:
         return Played(groups, returns, lengths, np.empty((1, 0)))
 
     live, columns, width = find_places(lengths)
-    rows = np.zeros((width, waves[0].observations.shape[2]), np.float32)
-    rewards, first = np.zeros(live.shape, np.float32), 0
+    rows = np.zeros((width, waves[0].observations.shape[2]))
+    rewards, first = np.zeros(live.shape), 0
     for wave in waves:
         own = np.s_[: len(wave.rewards), first : first + len(wave.lengths)]
         rows[columns[own][live[own]]], rewards[own] = wave.observations[live[own]], wave.rewards
@@ -37,4 +37,7 @@ def replay(job: Job, groups: Ints, waves: list[Wave]) -> Played:
     actor = Actor(job.network, keys, job.mode)
     actor.act(rows)
     sums = Differentiator(job.network.rows, *live.shape).sums(job, groups, actor.tape, rewards, lengths)
+    if job.measured:  # the tape's float32 would blur a reading that is far from zero
+        offsets, moments = rows[columns[live]] - rows[0], sums[0, len(job.network.weights) :][: 2 * job.measured]
+        moments[0::2], moments[1::2] = rows[0] + offsets.mean(axis=0), len(offsets) * offsets.var(axis=0)
     return Played(groups, returns, lengths, sums)

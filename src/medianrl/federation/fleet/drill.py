@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from medianrl.aggregators.rules import GeometricMedian
-from medianrl.arrays import Floats, State
+from medianrl.arrays import State
 from medianrl.attacks.adversary import Adversary
 from medianrl.attacks.catalogue import ATTACKS, build_attack
 from medianrl.config import Options
@@ -40,7 +40,7 @@ class Drill:
         self._adversary = Adversary(options, Defence(GeometricMedian(), 0, seed), architecture.output_bias)
         self._state: State = {}
 
-    def answer(self, request: Request, own: Mapping[int, Report], steps: int, poisoned: Callable[..., Floats]) -> bytes:
+    def answer(self, request: Request, own: Mapping[int, Report], steps: int, poisoned: Callable[..., Any]) -> bytes:
         messages, self._state, _ = self._adversary.corrupt(request, own, self._state, {}, poisoned)
         if not messages:
             return wire.encode_failure("")

@@ -36,9 +36,10 @@ class Member:
     """`own` holds its environment's options. `on_report` gets the round and the mean return of each new report."""
 
     def __init__(self, agent: int, own: Options, joining: Joining, on_report: Callable[[int, float], None]) -> None:
-        self._agent, self._own, self._joining, self._on_report = agent, own, joining, on_report
+        self._agent, self._joining, self._on_report = agent, joining, on_report
+        self._own = own.model_copy(update={"workers": joining.workers})
         self._workers, self._playing = joining.workers or machine.cores(), ExitStack()
-        self._opened = self._task = open_task(own)
+        self._opened = self._task = open_task(self._own)
         self.greeting, self._last_failure = Spaces.of(self._task).encode(), ""
         self.policy: Policy | None = None
         """The server's latest."""
@@ -68,7 +69,8 @@ class Member:
         except InputError as error:
             raise wire.Malformed(wire.printable(str(error))) from None
         self._architectures = [shape.on(self._task) for shape in terms.shapes]
-        self._workload = Workload(self._architectures, terms.horizon, options.critic, self._workers)
+        steps = self._task.planned_steps(terms.horizon)
+        self._workload = Workload(self._architectures, steps, options.critic, self._workers)
         self._workload.check(self._joining.memory, 1)
         self._playing.close()
         self._set_task(terms)

@@ -62,7 +62,7 @@ class Shape(_Message):
     biased: bool
     scaled: bool
     clip: Positive | None
-    unit_actions: bool
+    action_units: tuple[tuple[float, ...], tuple[Positive, ...]] | None
 
     @classmethod
     def of(cls, architecture: Architecture) -> Self:
