@@ -2,32 +2,51 @@
 
 import logging
 import signal
-import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from medianrl.errors import AgentFailure, InputError
 
 _MOST_CAUSES, _PATIENCE = 10, 3
-_ENDINGS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+_ENDINGS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_CLEAN_UP_SECONDS = 10.0
+
+
+@contextmanager
+def keeping_handlers() -> Iterator[dict[signal.Signals, object]]:
+    """Gives the handlers of the signals that end a run, and puts them back afterwards. Only the main thread has any."""
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: handler for number in _ENDINGS if in_main and (handler := signal.getsignal(number)) is not None}
+    try:
+        yield dict(before)
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) != handler:
+                signal.signal(number, handler)
 
 
 @contextmanager
 def exit_on_sigterm() -> Iterator[None]:
     """Turn SIGTERM and SIGHUP into SystemExit, so that the run is saved and its environments are closed.
 
-    A program's own handler is left alone.
+    After one of them or Ctrl-C, further ones are ignored for some seconds, so that they cut
+    short only a clean-up that hangs. A program's own handler is left alone.
     """
-    in_main = threading.current_thread() is threading.main_thread()
-    ours = [number for number in _ENDINGS if in_main and signal.getsignal(number) == signal.SIG_DFL]
-    for number in ours:
-        signal.signal(number, lambda number, frame: sys.exit(128 + number))
-    try:
+    deaf_until = 0.0
+
+    def end(number: int, frame: object) -> None:
+        nonlocal deaf_until
+        if time.monotonic() >= deaf_until:
+            deaf_until = time.monotonic() + _CLEAN_UP_SECONDS
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    with keeping_handlers() as handlers:
+        for number, handler in handlers.items():
+            if handler in (signal.SIG_DFL, signal.default_int_handler):
+                signal.signal(number, end)
         yield
-    finally:
-        for number in ours:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def check_callback(callback: object) -> None:

@@ -13,6 +13,7 @@ from medianrl.errors import InputError
 from medianrl.extras import require
 from medianrl.plugins import cause
 from medianrl.processes import refuse_nesting
+from medianrl.watching import keeping_handlers
 
 _ANSWER_SECONDS = 5
 # HTTP/2's greeting and an empty SETTINGS frame. Any gRPC server answers with a frame of that type.
@@ -52,7 +53,8 @@ def connected(address: str) -> Iterator[Any]:
         ours = _users > 0 or not ray.is_initialized()
         if ours and not _users:
             try:
-                with warnings.catch_warnings(action="ignore", category=FutureWarning):  # a tip on GPUs
+                # It would give a tip on GPUs, and take over SIGTERM.
+                with warnings.catch_warnings(action="ignore", category=FutureWarning), keeping_handlers():
                     ray.init(address, logging_level=logging.ERROR)
             except Exception as error:  # Ray has no one type for it
                 ray.shutdown()
