@@ -5,8 +5,9 @@ import queue
 import socket
 import subprocess
 import sys
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -106,3 +107,59 @@ def constant_report(call, value=0.0, **changes):
         report |= {"observation_mean": np.zeros(4), "observation_variance": np.ones(4)}
     steps = changes.pop("steps", 0)
     return wire.encode_report(report | changes, steps)
+
+
+class Relay:
+    """Passes TCP connections on to `target`. Each direction takes `delay` seconds, at any rate."""
+
+    def __init__(self, target, delay=0.0):
+        host, _, port = target.rpartition(":")
+        self._target, self._delay, self._listener = (host, int(port)), delay, socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._ends, self._silent, self.refusing = [], set(), False
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for end in (self._listener, *self._ends):
+            with end, suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def fall_silent(self, towards_target=True):
+        """The connections so far carry nothing more, not even the news that one end has hung up."""
+        self._silent.update(self._ends if towards_target else self._ends[::2])
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                try:
+                    if self.refusing:
+                        raise ConnectionRefusedError
+                    far = socket.create_connection(self._target)
+                except OSError:
+                    near.close()
+                    continue
+                self._ends += near, far
+                for source, sink in ((near, far), (far, near)):
+                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    line = queue.SimpleQueue()
+                    threading.Thread(target=self._take, args=(source, line), daemon=True).start()
+                    threading.Thread(target=self._give, args=(sink, line), daemon=True).start()
+
+    def _take(self, source, line):
+        with suppress(OSError):
+            while data := source.recv(2**20):
+                line.put((time.monotonic() + self._delay, data))
+        line.put(None)
+
+    def _give(self, sink, line):
+        with suppress(OSError):
+            for due, data in iter(line.get, None):
+                time.sleep(max(due - time.monotonic(), 0))
+                if sink not in self._silent:
+                    sink.sendall(data)
+            if sink not in self._silent:
+                sink.shutdown(socket.SHUT_WR)

@@ -1,6 +1,7 @@
 """Training and certifying over the wire."""
 
 import json
+import re
 import runpy
 import sys
 import threading
@@ -120,7 +121,7 @@ def _interrupt():
 
 def test_an_agent_with_other_spaces_is_refused_with_the_reason(rig, caplog):
     server = rig.serving(agents=1)
-    with pytest.raises(InputError, match=r"refused agent-0: its observations are .*\(3,\).* the run's are .*\(4,\)"):
+    with pytest.raises(InputError, match=r"agent-0: its observations are 3 numbers .* the run's are 4 numbers"):
         rig.join(0, env="Pendulum-v1").result(60)
     assert "agent 0 was refused: its observations" in caplog.text
     rig.join(0, env="gymnasium:CartPole-v1")
@@ -251,22 +252,33 @@ def test_bad_input_gets_one_line(rig, cli, words, message):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "cause"),
     [
-        {"horizon": 0},
-        {"rewards": [1, 0]},
-        {"actions": {"count": 0}},
-        {"actions": {"low": [1], "high": [0]}},
-        {"actions": {"low": [0], "high": [1], "dtype": "nonsense"}},
-        {"observations": {"parts": []}},
-        {"observations": {"parts": [{"shape": [10**12]}]}},
-        {"observations": {"parts": [{"shape": [2], "counts": [3]}]}},
+        ({"horizon": 0}, "horizon: must be greater"),
+        ({"rewards": [1, 0]}, "rewards: must be the least"),
+        ({"rewards": ["none", 1]}, "rewards[0]: must be a number"),
+        ({"actions": {"count": 0}}, "each need from 1"),
+        ({"actions": {"count": "two"}}, "actions.count: must be a valid integer"),
+        ({"actions": {"low": [1], "high": [0]}}, "no low above its high"),
+        ({"actions": {"low": [0, "1,5"], "high": [2, 2]}}, "actions.low[1]: must be a number, Infinity or -Infinity"),
+        ({"actions": {"low": 0, "high": 1}}, "actions.low: must be a list in [ ] (got 0)"),
+        ({"actions": {"low": [0]}}, "actions.high: is missing"),
+        ({"actions": {"low": [0], "high": [1], "type": "int8"}}, "actions.type: is no key"),
+        ({"actions": {"low": [0], "high": [1], "dtype": "nonsense"}}, "'nonsense' not understood"),
+        ({"actions": {"low": [0], "high": [1], "shape": [-1, -1]}}, "actions.shape: must hold its 1 entries"),
+        ({"actions": {"counts": ["x"], "starts": [0], "shape": [1], "dtype": "int8"}}, "actions.counts[0]: must be"),
+        ({"actions": {"counts": [2], "starts": [], "shape": [1], "dtype": "int8"}}, "as many starts as counts"),
+        ({"actions": 2}, "actions: must be an object"),
+        ({"observations": {"parts": []}}, "each need from 1"),
+        ({"observations": {"parts": [{"shape": ["four"]}]}}, "observations.parts[0].shape[0]: must be"),
+        ({"observations": {"parts": [{"shape": [10**12]}]}}, "each need from 1"),
+        ({"observations": {"parts": [{"shape": [2], "counts": [3]}]}}, "counts and starts for all entries"),
     ],
 )
-def test_a_bad_spaces_file_is_refused(rig, change):
+def test_a_bad_spaces_file_is_refused_with_the_cause(rig, change, cause):
     path = medianrl.write_spaces(rig.root / "spaces.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(InputError, match=r"spaces\.json: cannot be read"):
+    with pytest.raises(InputError, match=rf"spaces\.json: cannot be read: .*{re.escape(cause)}"):
         rig.serve(spaces=path, patience=0.01)
 
 

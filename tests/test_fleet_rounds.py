@@ -3,9 +3,13 @@
 import gc
 import itertools
 import runpy
+import signal
+import socket
+import sys
 import threading
 import time
 import tracemalloc
+from contextlib import ExitStack
 
 import grpc
 import numpy as np
@@ -16,8 +20,9 @@ from fleet_rig import rig as rig
 from gym_envs import Counting
 
 import medianrl
-from medianrl import AgentFailure, NoQuorum
+from medianrl import AgentFailure, NoQuorum, watching
 from medianrl.federation.fleet import wire
+from medianrl.federation.fleet.hub import Hub
 from medianrl.federation.fleet.roll import Roll
 
 
@@ -69,10 +74,10 @@ def test_a_stalled_agent_costs_one_deadline(rig, caplog):
 def test_episodes_that_outlast_many_heartbeats_count(rig, monkeypatch, caplog):
     class Slow(Counting):
         def step(self, action):
-            time.sleep(0.4)
+            time.sleep(0.5)
             return super().step(action)
 
-    monkeypatch.setattr(wire, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(wire, "timeout_for", lambda deadline: wire.SHORTEST_TIMEOUT)
     rig.join_all(2, env=Counting)
     rig.join(2, env=Slow)
     run = rig.serve(env=Counting, episodes=1, rounds=1)
@@ -93,6 +98,42 @@ def test_an_agent_that_loses_its_connection_keeps_its_episodes(rig, monkeypatch)
     rig.join(2, callback=cut)
     np.testing.assert_array_equal(rig.serve().params, local().params)
     assert rounds == [1, 2, 3, 4]
+
+
+def test_both_ends_notice_a_connection_that_falls_silent(rig, caplog):
+    """Neither would within the patience, if it kept the timeout of a long deadline."""
+    with tools.Relay(rig.address) as relay:
+        options = {"credentials": rig.keys / "agent-0", "seed": 0, "workers": 1, "stop": rig.stop}
+        rig.pool.submit(medianrl.join, relay.address, **options)
+
+        def cut(result):
+            if result.round == 2:
+                relay.refusing = True
+                relay.fall_silent()
+                tools.wait_until(lambda: "agent 0 left" in caplog.text, 30)
+                relay.refusing = False
+
+        run = rig.serve(agents=1, deadline=2, patience=30, callback=cut)
+    np.testing.assert_array_equal(run.params, local(agents=1).params)
+
+
+@pytest.mark.parametrize("deadline", [2, 60, 1e9])
+def test_the_heartbeats_fit_in_the_deadline(deadline):
+    options = dict(wire.transport_options(1, wire.timeout_for(deadline)))
+    assert options["grpc.keepalive_time_ms"] + options["grpc.http2.ping_timeout_ms"] < 1000 * min(deadline, 90)
+
+
+def test_a_long_report_needs_no_word_from_its_receiver(rig):
+    """So it crosses in one trip, however long that takes."""
+    server = rig.serving(agents=2, rounds=1, hidden=(512, 512))
+    with tools.Relay(rig.address) as relay, tools.Puppet(relay.address, rig.keys / "agent-0") as puppet:
+        tools.wait_until(lambda: tools.is_listening(rig.address))
+        calls = puppet.calls()
+        ticket, call = next(calls)
+        relay.fall_silent(towards_target=False)
+        puppet.send(wire.frame(ticket, tools.constant_report(call)))
+        rig.pool.submit(play, rig.puppet(1))
+        assert server.result(30).metrics["reports"].tolist() == [2]
 
 
 def test_below_quorum_the_server_waits_and_says_so(rig, caplog):
@@ -180,6 +221,62 @@ def test_a_bad_report_alone_is_dropped_and_logged(rig, caplog, answer, reason):
 def test_a_claim_of_steps_is_held_to_what_is_possible(rig, claim, counted):
     rig.pool.submit(play, rig.puppet(0), lambda call: tools.constant_report(call, steps=claim))
     assert rig.serve(agents=1, rounds=1).metrics["steps"].tolist() == [counted]
+
+
+def test_whatever_a_minority_claims_the_run_ends_and_is_saved(rig):
+    rng = np.random.default_rng(0)
+    extreme = {"mean_return": 1e308, "steps": 2**63 - 1}
+    extreme |= {"observation_mean": np.full(4, -1e308), "observation_variance": np.full(4, 1e308)}
+    answers = itertools.cycle(
+        [
+            lambda call: wire.FAILURE + b'",\r\n\0%s{0}$\\x$' + rng.bytes(300),
+            lambda call: tools.constant_report(call, 1e308, **extreme),
+            lambda call: tools.constant_report(call, 5e-324, steps=-(2**63), mean_return=-1e308),
+            lambda call: wire.FAILURE,
+        ]
+    )
+    rig.join_all(2, stay=True)
+    rig.pool.submit(play, rig.puppet(2), lambda call: next(answers)(call))
+    run = rig.serve(rounds=24, out=rig.root / "run")
+    assert (run.stopped, run.metrics["step_size"].all(), list(run.agents.suspects())) == ("rounds", True, [2])
+    np.testing.assert_array_equal(medianrl.load_run(rig.root / "run").agents.dropped, run.agents.dropped)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such limit")
+def test_idle_connections_leave_the_server_files_to_save_with(rig):
+    code = "import resource as r, runpy; r.setrlimit(r.RLIMIT_NOFILE, (128, 128)); runpy.run_module('medianrl')"
+    words = ["--listen", rig.address, "--credentials", rig.keys / "server", "--agents", 1, "--rounds", 1]
+    with tools.python("-c", code, "serve", *words, "--out", rig.root / "run") as server, ExitStack() as stack:
+        calls = (puppet := stack.enter_context(rig.puppet(0))).calls()
+        ticket, call = next(calls)
+        for _ in range(128):
+            last = stack.enter_context(socket.create_connection(("127.0.0.1", rig.address.partition(":")[2]), 30))
+        assert last.recv(1) == b""
+        puppet.send(wire.frame(ticket, tools.constant_report(call)))
+        puppet.send(wire.frame(next(calls)[0], b""))
+        assert server.wait(60) == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="SIGTERM kills there")
+@pytest.mark.parametrize("second", ["SIGTERM", "SIGINT", "SIGHUP"])
+def test_a_second_signal_does_not_cut_the_clean_up_short(rig, monkeypatch, second):
+    def close(hub, close=Hub.close):
+        signal.raise_signal(signal.Signals[second])
+        close(hub)
+
+    monkeypatch.setattr(Hub, "close", close)
+    rig.join(0)
+    with pytest.raises(SystemExit, match="143"):
+        rig.serve(agents=1, out=rig.root / "run", callback=lambda result: signal.raise_signal(signal.SIGTERM))
+    assert (medianrl.load_run(rig.root / "run").stopped, tools.is_listening(rig.address)) == ("interrupted", False)
+
+
+def test_a_later_signal_ends_a_clean_up_that_hangs(monkeypatch):
+    monkeypatch.setattr(watching, "_CLEAN_UP_SECONDS", 0)
+    with watching.exit_on_sigterm():
+        for _ in range(2):
+            with pytest.raises(SystemExit):
+                signal.raise_signal(signal.SIGTERM)
 
 
 def test_a_repeated_answer_counts_once(rig):

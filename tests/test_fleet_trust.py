@@ -8,6 +8,7 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from datetime import datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -175,17 +176,44 @@ def test_one_certificate_is_one_vote(rig):
     assert server.result(60).metrics["reports"].tolist() == [2]
 
 
-def test_a_certificate_that_expires_while_connected_is_put_out(rig, monkeypatch):
-    server, clock = rig.serving(agents=1), SimpleNamespace(time=time.time)
-    monkeypatch.setattr("medianrl.federation.fleet.hub.time", clock)
-    with rig.puppet(0) as puppet:
-        calls = puppet.calls()
-        clock.time = lambda: time.time() + 731 * 86_400
-        with pytest.raises(grpc.RpcError, match="has expired"):
-            list(calls)
-    clock.time = time.time
+def test_every_takeover_is_logged_and_a_flood_of_them_is_refused(rig, caplog):
+    server = rig.serving(agents=1)
+    with ExitStack() as stack:
+        held = [stack.enter_context(rig.puppet(0)).calls() for _ in range(11)]
+        with pytest.raises(grpc.RpcError, match="taken over too often"):
+            stack.enter_context(rig.puppet(0)).calls()
+    assert caplog.text.count("took over from that of 127.0.0.1:") == len(held) - 1
     rig.join(0)
     assert server.result(60).stopped == "rounds"
+
+
+@pytest.mark.parametrize("connected", [True, False])
+def test_a_certificate_that_expires_is_put_out_and_logged_each_time(rig, monkeypatch, caplog, connected):
+    server, clock = rig.serving(agents=1), SimpleNamespace(time=time.time)
+    monkeypatch.setattr("medianrl.federation.fleet.hub.time", clock)
+    for count in (1, 2):
+        with rig.puppet(0) as puppet:
+            calls = puppet.calls()
+            if connected:
+                clock.time = lambda: time.time() + 731 * 86_400
+                with pytest.raises(grpc.RpcError, match="has expired"):
+                    list(calls)
+        clock.time = lambda: time.time() + 731 * 86_400
+        tools.wait_until(lambda count=count: caplog.text.count("put out: its certificate has expired") == count)
+        tools.wait_until(lambda: "the server's certificate has expired" in caplog.text)
+        clock.time = time.time
+    rig.join(0)
+    assert (server.result(60).stopped, caplog.text.count("the server's certificate")) == ("rounds", 1)
+
+
+def test_an_agent_whose_certificate_expires_while_it_dials_says_so(rig, monkeypatch, caplog):
+    caplog.set_level("INFO", "medianrl")
+    agent = rig.join(0)
+    tools.wait_until(lambda: "waiting for the server" in caplog.text)
+    later = SimpleNamespace(now=lambda zone: datetime.now(zone) + timedelta(731))
+    monkeypatch.setattr("medianrl.federation.fleet.identity.datetime", later)
+    with pytest.raises(InputError, match="agent-0 expired on"):
+        agent.result(60)
 
 
 def test_one_certificate_holds_only_a_few_streams(rig):

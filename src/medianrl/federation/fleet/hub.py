@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import threading
 import time
 from collections import Counter
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import grpc  # type: ignore[import-untyped]
 from cryptography import x509
@@ -29,6 +31,9 @@ _Code = grpc.StatusCode
 _MOST_STREAMS, _GREETING_SECONDS, _GRACE_SECONDS = 8, 30, 1.0
 _SLACK_BYTES = 65_536  # an answer that is too long by less is dropped; by more, gRPC ends the stream unread
 _STRAYS_PER_PAUSE, _PAUSE_SECONDS = 10, 0.002
+_FREE_TAKEOVERS, _TAKEOVER_SECONDS = 10, 60
+_SPARE_FILES = 64
+_log = logging.getLogger("medianrl")
 
 
 @cache
@@ -53,6 +58,7 @@ def _run(work: Coroutine[Any, Any, Result]) -> Result:
 class _Stream:
     certificate: x509.Certificate
     task: Any
+    peer: str
     ending: tuple[Any, str] | None = None
 
     def __post_init__(self) -> None:
@@ -73,19 +79,26 @@ class Hub:
         self._spaces, self._terms, self._longest = spaces, terms.encode(), wire.longest_answer(numbers)
         enrolled = [agent for agent in self._roster.numbers.values() if agent < agents]
         self.roll, self._streams = Roll(enrolled, listening.longest_wait, self._longest), Counter[int]()
+        self._latest: dict[int, _Stream] = {}
+        """Each agent's latest stream, connected or not, for as long as its certificate is good."""
+        self._takeovers: dict[int, float] = {}
+        self._timeout, self._expired = wire.timeout_for(listening.deadline), False
+        self._expiry = x509.load_pem_x509_certificate(self._identity.certificate).not_valid_after_utc.timestamp()
         self.finished = False
         """Unless this is set before it closes, the agents will look for the server again."""
         self._server = _run(self._start(listening.listen))
         reach = "this machine only" if is_loopback(listening.listen) else "other machines too"
-        logging.getLogger("medianrl").info("listening on %s (%s)", listening.listen, reach)
+        _log.info("listening on %s (%s)", listening.listen, reach)
 
     async def _start(self, address: str) -> Any:
-        options = wire.transport_options(self._longest + _SLACK_BYTES)
+        options = wire.transport_options(self._longest + _SLACK_BYTES, self._timeout)
         options += [
             ("grpc.so_reuseport", 0),
             ("grpc.max_concurrent_streams", 2),
             ("grpc.max_connection_idle_ms", 30_000),
         ]
+        if hasattr(os, "sysconf") and (files := os.sysconf("SC_OPEN_MAX")) > _SPARE_FILES:  # the run must still save
+            options += [("grpc.max_allowed_incoming_connections", min(files - _SPARE_FILES, 2**30))]
         method = {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._attend)}
         server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, method)], options=options)
         keys = [(self._identity.key, self._identity.certificate)]
@@ -118,16 +131,20 @@ class Hub:
 
     def _patrol(self) -> None:
         self._roster.refresh()
-        for agent, stream in self.roll.present.items():
-            if not stream.ending and (objection := self._objection(stream)):
-                self.roll.tell(agent, "was put out", objection)
+        for agent, stream in list(self._latest.items()):
+            if objection := self._objection(stream):
+                _log.warning("agent %d was put out: %s", agent, objection)
+                del self._latest[agent]
                 self.roll.excuse(agent)
                 stream.end(_Code.PERMISSION_DENIED, objection)
+        if not self._expired and time.time() > self._expiry:
+            self._expired = True
+            _log.warning("the server's certificate has expired, so no agent can connect; renew it, and resume the run")
 
     async def _attend(self, _: Any, context: Any) -> None:
         self._roster.refresh()
         certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
-        stream = _Stream(certificate, asyncio.current_task())
+        stream = _Stream(certificate, asyncio.current_task(), unquote(context.peer()).partition(":")[2])
         agent = self._roster.numbers.get(stream.fingerprint, -1)
         try:
             code, reason = await self._admit(agent, stream, context)
@@ -139,7 +156,7 @@ class Hub:
             if self.roll.present.get(agent) is stream:
                 del self.roll.present[agent]
                 if not stream.ending:
-                    self.roll.tell(agent, "left", "it hung up, or sent far too long a message")
+                    self.roll.tell(agent, "left", "it hung up, fell silent, or sent far too long a message")
         context.set_code(code)
         context.set_details(reason)
 
@@ -147,6 +164,9 @@ class Hub:
         """Returns how the stream ends."""
         if objection := self._objection(stream):
             return self._refuse(agent, _Code.PERMISSION_DENIED, objection)
+        if dict(context.invocation_metadata()).get(wire.TIMEOUT) not in (None, str(self._timeout)):
+            context.set_trailing_metadata([(wire.TIMEOUT, str(self._timeout))])
+            return _Code.UNAVAILABLE, "the server's heartbeat has another timeout"
         if self._streams[agent] >= _MOST_STREAMS:  # those that do not read hold on to a call each
             return self._refuse(agent, _Code.UNAVAILABLE, "it has too many connections")
         self._streams[agent] += 1
@@ -158,11 +178,14 @@ class Hub:
         except (wire.Malformed, TimeoutError):
             return self._refuse(agent, _Code.UNAVAILABLE, "it did not state its spaces")
         if misfit:
-            return self._refuse(agent, _Code.FAILED_PRECONDITION, misfit)
+            return self._refuse(agent, _Code.FAILED_PRECONDITION, misfit, kind="spaces")
 
-        if earlier := self.roll.present.get(agent):
+        if (earlier := self.roll.present.get(agent)) and not earlier.ending:
+            if not self._may_take_over(agent):
+                return self._refuse(agent, _Code.UNAVAILABLE, "its certificate is taken over too often")
+            _log.warning("agent %d: a connection from %s took over from that of %s", agent, stream.peer, earlier.peer)
             earlier.end(_Code.ALREADY_EXISTS, "another process has joined with the same certificate")
-        self.roll.present[agent] = stream
+        self.roll.present[agent] = self._latest[agent] = stream
         self.roll.expect(agent)
         self.roll.tell(agent, "joined", level=logging.INFO)
         try:
@@ -172,8 +195,17 @@ class Hub:
             pass
         return _Code.UNAVAILABLE, "the stream ended"
 
-    def _refuse(self, agent: int, code: Any, reason: str) -> tuple[Any, str]:
-        self.roll.tell(agent, "was refused", reason)
+    def _may_take_over(self, agent: int) -> bool:
+        """Each takeover is logged, so after the first few they are rationed."""
+        now = asyncio.get_running_loop().time()
+        due = max(self._takeovers.get(agent, now), now) + _TAKEOVER_SECONDS
+        if allowed := due <= now + _FREE_TAKEOVERS * _TAKEOVER_SECONDS:
+            self._takeovers[agent] = due
+        return allowed
+
+    def _refuse(self, agent: int, code: Any, reason: str, kind: str = "") -> tuple[Any, str]:
+        """A reason that quotes the agent needs a `kind` to be counted under."""
+        self.roll.tell(agent, "was refused", reason, kind=kind or reason)
         return code, reason
 
     async def _converse(self, agent: int, context: Any) -> None:

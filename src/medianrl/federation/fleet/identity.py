@@ -58,9 +58,14 @@ def load_identity(folder: Path | None, role: str) -> Identity:
         raise InputError(
             f"credentials: {folder / CERTIFICATE} is from another authority than its {AUTHORITY}"
         ) from None
+    check_dates(folder, text)
+    return Identity(path, name_of(certificate), key_text, text, authority_text)
+
+
+def check_dates(folder: Path, text: bytes) -> None:
+    certificate = x509.load_pem_x509_certificate(text)
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     if datetime.now(UTC) > end:
         raise InputError(f"credentials: {folder} expired on {end:%Y-%m-%d}; renew it with `medianrl credentials`")
     if datetime.now(UTC) < start:
         raise InputError(f"credentials: {folder} is not valid before {start:%Y-%m-%d}; check this machine's clock")
-    return Identity(path, name_of(certificate), key_text, text, authority_text)

@@ -12,7 +12,7 @@ import grpc  # type: ignore[import-untyped]
 from medianrl.errors import InputError
 from medianrl.federation.fleet import wire
 from medianrl.federation.fleet.address import is_loopback
-from medianrl.federation.fleet.identity import SERVER_NAME, Identity
+from medianrl.federation.fleet.identity import SERVER_NAME, Identity, check_dates
 
 _Code = grpc.StatusCode
 _REFUSALS = (_Code.PERMISSION_DENIED, _Code.FAILED_PRECONDITION, _Code.ALREADY_EXISTS)
@@ -28,10 +28,12 @@ class Speaker(Protocol):
     def answer(self, call: bytes) -> bytes: ...
 
 
-def open_channel(address: str, identity: Identity, longest: int, api: Any = grpc) -> Any:
+def open_channel(
+    address: str, identity: Identity, longest: int, api: Any = grpc, timeout: int = wire.LONGEST_TIMEOUT
+) -> Any:
     """`api` is grpc or grpc.aio."""
     options = [
-        *wire.transport_options(longest),
+        *wire.transport_options(longest, timeout),
         ("grpc.ssl_target_name_override", SERVER_NAME),
         ("grpc.enable_http_proxy", int(not is_loopback(address))),
         ("grpc.use_local_subchannel_pool", 1),  # a shared one would remember earlier failures, and wait them out
@@ -50,6 +52,7 @@ class Link:
     ) -> None:
         self._address, self._identity, self._longest = address, identity, longest
         self._patience, self._stopping, self._admissions = patience, stopping, 0
+        self._timeout = wire.LONGEST_TIMEOUT
 
     def attend(self, speaker: Speaker) -> bool:
         """Until the server has finished (True), or `stopping` says so."""
@@ -64,6 +67,7 @@ class Link:
                 if self._stopping():
                     break
                 reason = self._passing_cause(error.code(), error.details() or "")
+                self._adopt_timeout(dict(error.trailing_metadata() or ()).get(wire.TIMEOUT, ""))
             if lost is None or self._admissions > admissions:
                 lost, pause = time.monotonic(), _FIRST_PAUSE
                 _log.info("waiting for the server at %s, up to %g s", self._address, self._patience)
@@ -72,6 +76,10 @@ class Link:
             time.sleep(pause * random.uniform(0.5, 1))  # a fleet must not come back all at once
             pause = min(1.5 * pause, _LONGEST_PAUSE)
         return False
+
+    def _adopt_timeout(self, text: str) -> None:
+        if text.isdecimal() and len(text) < 10:
+            self._timeout = min(max(int(text), wire.SHORTEST_TIMEOUT), wire.LONGEST_TIMEOUT)
 
     def _passing_cause(self, code: Any, details: str) -> str:
         """Raises if dialling again cannot help."""
@@ -82,6 +90,7 @@ class Link:
             raise InputError(f"memory: a message was too long for one of the two ends: {reason}")
         if code == _Code.UNIMPLEMENTED:
             raise InputError(f"the server at {self._address} speaks another protocol; do both run the same medianrl?")
+        check_dates(self._identity.folder, self._identity.certificate)  # TLS does not say that it has expired
         # Later on, an impostor must not be able to send a working agent home.
         if "CERTIFICATE_VERIFY_FAILED" in details and not self._admissions:
             raise InputError(
@@ -104,8 +113,9 @@ class Link:
                     if self._stopping():
                         streams[0].cancel()
 
-        with open_channel(self._address, self._identity, self._longest) as channel:
-            streams.append(incoming := channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")(outgoing()))
+        with open_channel(self._address, self._identity, self._longest, timeout=self._timeout) as channel:
+            method = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
+            streams.append(incoming := method(outgoing(), metadata=[(wire.TIMEOUT, str(self._timeout))]))
             try:
                 speaker.accept(next(incoming, b""))
                 self._admissions += 1

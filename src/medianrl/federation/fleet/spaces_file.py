@@ -3,13 +3,14 @@
 import json
 import math
 import os
+import reprlib
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import Discriminator, Tag, ValidationError
 
 from medianrl.checking import Checked
 from medianrl.config import Horizon, Options
@@ -21,14 +22,30 @@ from medianrl.federation.fleet.wire import printable
 from medianrl.observations import Layout
 from medianrl.runs.files import free_name, reading, write_new
 from medianrl.sources import read_text
-from medianrl.spaces import ActionSpace, Box, Discrete
+from medianrl.spaces import Box, Discrete, MultiDiscrete
 
 _LARGEST_FILE, _MOST_UNITS = 64_000_000, 1_000_000
 
 
+def _kind_of(actions: Any) -> str:
+    """By its keys, so that a mistake is reported for the kind that was meant."""
+    keys = actions.keys() if isinstance(actions, dict) else set[str]()
+    return "<box>" if keys & {"low", "high"} else "<many>" if keys & {"counts", "starts"} else "<one>"
+
+
+_Actions = Annotated[Box, Tag("<box>")] | Annotated[MultiDiscrete, Tag("<many>")] | Annotated[Discrete, Tag("<one>")]
+_CAUSES = {
+    **dict.fromkeys(("model_type", "dataclass_type"), "must be an object in { }"),
+    **dict.fromkeys(("extra_forbidden", "unexpected_keyword_argument"), "is no key of a spaces file"),
+    **dict.fromkeys(("float_parsing", "float_type"), "must be a number, Infinity or -Infinity"),
+    "tuple_type": "must be a list in [ ]",
+    "missing": "is missing",
+}
+
+
 class _Stated(Checked, allow_inf_nan=True):
     observations: Layout
-    actions: ActionSpace
+    actions: Annotated[_Actions, Discriminator(_kind_of)]
     horizon: Horizon
     rewards: tuple[float, float] | None = None
 
@@ -56,13 +73,21 @@ def read_spaces(path: Path, options: Options) -> Task:
         try:
             stated = _Stated.model_validate(json.loads(text))
         except ValidationError as failure:
-            error = failure.errors()[0]
-            raise ValueError(printable(f"{'.'.join(map(str, error['loc']))}: {error['msg']}")) from None
+            raise ValueError(printable(_first_mistake(failure))) from None
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
         _check(stated)
     rewards = (-options.reward_bound, options.reward_bound) if options.reward_bound else stated.rewards
     return Task(stated.observations, stated.actions, options.horizon or stated.horizon, rewards, ({},))
+
+
+def _first_mistake(failure: ValidationError) -> str:
+    error = failure.errors()[0]
+    steps = (step for step in error["loc"] if step not in ("<box>", "<many>", "<one>", "str", "int"))
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
+    cause = _CAUSES.get(error["type"]) or error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    got = "" if error["type"] == "missing" else f" (got {reprlib.repr(error['input'])})"
+    return f"{place or 'the file'}: {cause}{got}"
 
 
 def _check(stated: _Stated) -> None:
@@ -75,13 +100,16 @@ def _check(stated: _Stated) -> None:
     if isinstance(actions, Box):
         outputs = actions.size
         if len(actions.high) != outputs or not np.less_equal(actions.low, actions.high).all():
-            raise ValueError("actions: needs as many lows as highs, and no low above its high")
+            raise ValueError("actions: needs as many lows as highs, no NaN, and no low above its high")
     else:
         outputs = sum(actions.counts) if min(actions.counts, default=0) > 0 else 0
-    if not isinstance(actions, Discrete) and (
-        np.dtype(actions.dtype).kind not in "biuf" or math.prod(actions.shape or ()) != actions.size
-    ):
-        raise ValueError("actions: needs a numeric dtype, and a shape that holds all its entries")
+    if isinstance(actions, MultiDiscrete) and len(actions.starts) != actions.size:
+        raise ValueError("actions: needs as many starts as counts")
+    if not isinstance(actions, Discrete):
+        if np.dtype(actions.dtype).kind not in "biuf":
+            raise ValueError(f"actions.dtype: must be a type of number, such as float32 (got {actions.dtype!r:.50})")
+        if math.prod(actions.shape or ()) != actions.size or min(actions.shape or (1,)) < 1:
+            raise ValueError(f"actions.shape: must hold its {actions.size} entries (got {actions.shape!r:.50})")
     if not (0 < seen.width <= _MOST_UNITS and 0 < outputs <= _MOST_UNITS):
         raise ValueError(f"observations and actions each need from 1 to {_MOST_UNITS:,} units")
     if stated.rewards and not -1e30 <= stated.rewards[0] <= stated.rewards[1] <= 1e30:

@@ -1,7 +1,9 @@
 """What the two ends tell each other once, as JSON. It holds numbers and fixed words, and nothing that names code."""
 
 import hashlib
-from typing import Annotated, Any, Self
+import json
+from dataclasses import astuple
+from typing import Annotated, Self
 
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, ValidationError
 
@@ -9,7 +11,9 @@ from medianrl.checking import Checked
 from medianrl.config import Horizon, Positive
 from medianrl.envs.task import Task
 from medianrl.federation.fleet.wire import Malformed, printable
+from medianrl.observations import Layout, Part
 from medianrl.policies.architecture import Architecture
+from medianrl.spaces import ActionSpace, Box, Discrete
 
 _LONGEST, _LONGEST_SPACE = 8192, 120
 _Word = Annotated[str, Field(max_length=200)]
@@ -47,12 +51,27 @@ class Spaces(_Message):
         return None
 
 
-def _signature(space: Any) -> str:
-    """Equal for equal spaces, short and readable."""
-    text = ascii(space).replace("-0.0,", "0.0,").replace("-0.0)", "0.0)")
-    if len(text) <= _LONGEST_SPACE:
-        return text
-    return f"{text[:_LONGEST_SPACE]}... #{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+def _signature(space: Layout | ActionSpace) -> str:
+    """Equal for equal spaces. The digest tells apart those that the words do not."""
+    exact = json.dumps(astuple(space), default=float).replace("-0.0,", "0.0,").replace("-0.0]", "0.0]")
+    return f"{_in_words(space)[:_LONGEST_SPACE]} (#{hashlib.sha256(exact.encode()).hexdigest()[:12]})"
+
+
+def _in_words(space: Layout | Part | ActionSpace) -> str:
+    if isinstance(space, Layout):
+        return " and ".join(map(_in_words, space.parts))
+    if isinstance(space, Discrete):
+        return f"a choice from {space.start} to {space.start + space.count - 1}"
+    shape = space.shape or (1,)
+    size, plural = " x ".join(map(str, shape)), "s" * (shape != (1,))
+    if isinstance(space, Box):
+        return f"{size} {space.dtype} number{plural} from {_listed(space.low)} to {_listed(space.high)}"
+    words = f"{size} choice{plural} among {_listed(space.counts)}" if space.counts else f"{size} number{plural}"
+    return f"{words} in {'/'.join(map(str, space.path))}" if isinstance(space, Part) and space.path else words
+
+
+def _listed(values: tuple[float, ...]) -> str:
+    return "/".join(f"{value + 0.0:g}" for value in (values if len(set(values)) > 1 else values[:1]))
 
 
 class Shape(_Message):

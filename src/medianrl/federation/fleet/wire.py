@@ -14,9 +14,12 @@ import numpy as np
 from medianrl.arrays import Floats
 from medianrl.messages import MOMENTS, Request
 
-SERVICE, METHOD = "medianrl.Fleet1", "Join"
-HEARTBEAT_SECONDS = 20.0
+SERVICE, METHOD = "medianrl.Fleet2", "Join"
+TIMEOUT = "timeout-ms"
+"""Metadata: how long a heartbeat may go unanswered. An agent states its own, and dials again with the server's."""
+SHORTEST_TIMEOUT, LONGEST_TIMEOUT = 1000, 60_000
 LONGEST_TEXT = 400
+_WIDEST_WINDOW = 2**24
 
 _MAGIC, _FRAME = b"mRL1", struct.Struct("<4sQ")
 GRADIENT, EVALUATION, RESULT, FAILURE = b"G", b"E", b"R", b"F"
@@ -42,16 +45,24 @@ class Summary(NamedTuple):
     variance: float
 
 
-def transport_options(longest: int) -> list[tuple[str, Any]]:
+def timeout_for(deadline: float) -> int:
+    """In ms. A heartbeat may queue behind a message, but one that takes half the deadline is of no use anyway."""
+    return int(min(max(500 * deadline, SHORTEST_TIMEOUT), LONGEST_TIMEOUT))
+
+
+def transport_options(longest: int, timeout: int) -> list[tuple[str, Any]]:
     """For both ends. gRPC answers heartbeats on threads of its own, however long an episode takes."""
-    beat = int(1000 * HEARTBEAT_SECONDS)
     return [
         ("grpc.max_receive_message_length", min(longest, 2**31 - 1)),
         ("grpc.compression_enabled_algorithms_bitset", 1),  # none, so that no small message can unpack to a large one
-        ("grpc.keepalive_time_ms", beat),
-        ("grpc.http2.min_ping_interval_without_data_ms", beat // 4),
+        ("grpc.keepalive_time_ms", timeout // 3),
+        ("grpc.keepalive_timeout_ms", timeout),
+        ("grpc.http2.ping_timeout_ms", timeout),  # the one that gRPC acts on
+        ("grpc.http2.min_ping_interval_without_data_ms", timeout // 12),
         ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.http2.bdp_probe", 0),  # it would let a sender fill ever larger buffers
+        # A fixed window that holds a whole message. With probing, a sender could fill ever larger buffers.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", min(longest, _WIDEST_WINDOW)),
         ("grpc.enable_channelz", 0),
     ]
 
