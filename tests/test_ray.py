@@ -1,16 +1,20 @@
 """On two local Ray nodes with a CPU each. The nodes start in another folder than the tests work in."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import ray
+from fleet_rig import tools
 from ray.cluster_utils import Cluster
 
 import medianrl
@@ -94,6 +98,30 @@ def test_the_command_matches_a_local_run_and_binds_nothing(cluster, cli):
     assert (status, ray.is_initialized()) == (0, False)
     assert_same(medianrl.load_run("run"), medianrl.train(env="m.json", agents=3, episodes=300, rounds=3))
     assert medianrl.resume("run", rounds=4).options.ray is None
+
+
+@pytest.mark.parametrize(
+    "options", [{"episodes": 8}, {"episodes": 130}, {"episodes": 8, "algorithm": "ensemble", "groups": 3}]
+)
+def test_each_agent_keeps_its_own_critic(cluster, options):
+    options = {"agents": 9, "rounds": 3, "critic": 8, "trace": 0.9, "horizon": 30} | options
+    assert_same(medianrl.train(**options, ray=cluster.address), medianrl.train(**options))
+
+
+def test_the_pool_asks_for_more_cpus_than_there_are_and_uses_them_when_they_come(cluster):
+    def waiting():
+        return sum(actor["State"] == "PENDING_CREATION" for actor in ray._private.state.actors().values())
+
+    with closing(ray_pool.RayPool(cluster.address, None, lambda: nullcontext(lambda _: os.getpid()))) as pool:
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL  # Ray's own handler would cut a clean-up short
+
+        def workers():
+            return {pid for _, pid in pool.answers(range(pool.size))}
+
+        tools.wait_until(lambda: len(workers()) == waiting() == 2)  # an autoscaler acts on those that wait
+        third = cluster.add_node(num_cpus=1, object_store_memory=80_000_000)
+        tools.wait_until(lambda: len(workers()) == waiting() == 3)
+    cluster.remove_node(third)
 
 
 def test_a_users_package_travels_and_a_failing_agent_is_dropped(cluster, caplog):

@@ -45,15 +45,20 @@ class _Member:
 
 class RayPool:
     def __init__(self, address: str, workers: int | None, service: Service) -> None:
-        """By default there may be a worker for each of the cluster's CPUs. Each starts when there is work for it."""
+        """Each worker starts when there is work for it."""
         equipment = Equipment(own_digest(), working_files(), cloudpickle.dumps(service))
         with ExitStack() as on_error:
             self._ray = ray = on_error.enter_context(connected(address))
-            self.size = workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
+            self._workers, self.size = workers, 0
+            self._resize()
             self._equipment, self._actors = ray.put(equipment), ray.remote(num_cpus=1)(Worker)
             self._connection = on_error.pop_all()
         self._idle: list[_Member] = []
         self._busy: dict[Any, _Member] = {}
+
+    def _resize(self) -> None:
+        """By default it asks for twice the CPUs that there are, as only waiting workers make an autoscaler add any."""
+        self.size = self._workers or max(2 * int(self._ray.cluster_resources().get("CPU", 0)), 2, self.size)
 
     def answers(self, questions: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         """Each question's index and answer, as they come."""
@@ -95,6 +100,8 @@ class RayPool:
             error, answer = self._ray.get(ready[0])
         except self._ray.exceptions.RayError as death:
             return question, self._replace(member, str(death).strip().rpartition("\n")[2][:200])
+        if not member.is_up:  # it may be on a new node
+            self._resize()
         member.is_up = True
         self._idle.append(member)
         if error:

@@ -40,8 +40,14 @@ class RaySimulator:
 def _jobs(job: Job, groups: Ints) -> list[Job]:
     """Jobs that a simulator cuts into just these groups."""
     if len(job.episodes) <= GROUP_LIMIT:
-        return [job._replace(agents=groups[:, 0].copy())]
-    return [job._replace(agents=row[:1], episodes=range(row[1], row[1] + row[2])) for row in groups]
+        return [_part(job, groups[:, 0].copy(), job.episodes)]
+    return [_part(job, row[:1], range(row[1], row[1] + row[2])) for row in groups]
+
+
+def _part(job: Job, agents: Ints, episodes: range) -> Job:
+    """What a job holds for each agent goes with that agent."""
+    critics = job.critics and job.critics._replace(weights=job.critics.weights[job.agents.searchsorted(agents)])
+    return job._replace(agents=agents, episodes=episodes, critics=critics)
 
 
 @contextmanager
