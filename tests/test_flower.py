@@ -1,4 +1,5 @@
 import io
+import json
 import re
 import subprocess
 import sys
@@ -8,7 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.serverapp.strategy import FedAvg
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.grid.http_grid import HttpGrid
 from scipy.optimize import minimize
 
 import medianrl
@@ -103,7 +108,7 @@ MALFORMED = {
 @pytest.mark.parametrize("name", MALFORMED)
 def test_a_malformed_reply_alone_is_dropped(name, caplog):
     answers = [content(each) for each in honest(4)]
-    assert one_round([MALFORMED[name]] * 3 + answers) == one_round(answers)
+    assert one_round([MALFORMED[name]] * 3 + answers) == one_round(answers, silent=3)
     assert (caplog.text.count("Dropped the reply"), "line\nbreak" in caplog.text) == (3, False)
 
 
@@ -117,17 +122,86 @@ def test_liars_move_neither_the_model_nor_the_metrics(size):
     ]
     models = honest(5)
     answers = [content(MODEL | {"z.weight": np.full((2, 3), size)}, lie) for lie in lies]
-    answers += [content(each, HONEST | {"loss": loss}) for loss, each in enumerate(models)]
+    answers += [content(each, HONEST | {"loss": 1 + loss}) for loss, each in enumerate(models)]
     arrays, metrics = one_round(answers)
     assert np.linalg.norm(flat(arrays.to_numpy_ndarrays()) - flat(models[0].values())) < 1
-    assert dict(metrics) == dict(one_round(answers, kind="evaluate")) == {"loss": 1.5, "per-class": [1, 2]}
+    assert dict(metrics) == dict(one_round(answers, kind="evaluate")) == {"loss": 1.0, "per-class": [1, 2]}
 
 
 def test_below_the_quorum_nothing_changes(caplog):
     answers = [content(each) for each in honest(3)]
     assert (one_round(answers, silent=3), one_round(answers, silent=3, kind="evaluate")) == ((None, None), None)
     assert "below the quorum of 4" in caplog.text
-    assert one_round(answers, silent=3, quorum=3) == one_round(answers)
+    assert one_round(answers, silent=3, quorum=3, tolerate=1) == one_round(answers)
+
+
+@pytest.mark.parametrize(("liars", "silent"), [(3, 4), (4, 4), (4, 2), (1, 8)])
+def test_a_minority_of_those_asked_wrecks_nothing_however_many_are_silent(liars, silent):
+    lie = content(MODEL | {"z.weight": np.full((2, 3), 1e6)}, {"loss": 1e9, "invented": 1})
+    answers = [lie] * liars + [content(each) for each in honest(10 - liars - silent)]
+    arrays, metrics = one_round(answers, silent=silent, quorum=1)
+    assert abs(arrays["z.weight"].numpy()).max() < 10
+    assert (metrics.get("loss", 0) <= 0.5, "invented" in metrics) == (True, False)
+
+
+def test_a_silent_minority_does_not_stall_training():
+    rng, arrays = np.random.default_rng(0), record({"x": np.zeros(50)})
+    strategy, grid = GeometricMedian(), SimpleNamespace(get_node_ids=lambda: range(2, 12))
+    for round in range(1, 31):
+        x, replies = arrays["x"].numpy(), []
+        for asked in strategy.configure_train(round, arrays, ConfigRecord(), grid)[:6]:
+            moved = x + 0.3 * (1 - x) * (1 + rng.normal(size=50))  # as much noise as signal
+            replies.append(Message(content({"x": moved}, {"round": round}), reply_to=asked))
+        arrays, metrics = strategy.aggregate_train(round, replies)
+        assert metrics["round"] == round
+    np.testing.assert_allclose(arrays["x"].numpy(), 1, atol=0.1)
+
+
+def test_it_says_when_the_missing_hold_the_model_still(caplog):
+    answers, model = [content({"x": row}) for row in np.eye(6)], {"x": np.zeros(6)}
+    assert not one_round(answers, silent=4, model=model)[0]["x"].numpy().any()
+    assert "missing replies kept the model as it was" in caplog.text
+    assert one_round(answers, silent=4, model=model, tolerate=2)[0]["x"].numpy().all()
+
+
+class SpoiltGrid(HttpGrid):
+    """Flower's own pulling and decoding, from a store in memory. Node 2's weights are not JSON."""
+
+    def __init__(self):
+        super().__init__(token="unused")
+        self._run, self.replies, self.objects = Run.create_empty(1), {}, {}
+        self._client = SimpleNamespace(PullMessages=self.list, PullObject=self.give, ConfirmMessageReceived=id)
+
+    def get_node_ids(self):
+        return range(2, 7)
+
+    def push_messages(self, messages):
+        for asked in messages:
+            node = asked.metadata.dst_node_id
+            asked.metadata.__dict__["_message_id"] = str(node)
+            answer = content(honest(5)[node - 2])
+            if node == 2:
+                array = answer["arrays"]["z.weight"]
+                array.deflate = lambda whole=array.deflate(): whole[:-1] + b"?"  # noqa: B008
+            self.replies[str(node)] = reply = Message(answer, reply_to=asked)
+            self.objects |= {key: each.deflate() for key, each in get_all_nested_objects(reply).items()}
+            yield str(node)
+
+    def list(self, request):
+        trees = [get_object_tree(self.replies[name]) for name in request.message_ids]
+        heads = [SimpleNamespace(metadata=SimpleNamespace(message_id=tree.object_id)) for tree in trees]
+        return SimpleNamespace(messages_list=heads, message_object_trees=trees)
+
+    def give(self, request):
+        return SimpleNamespace(object_found=True, object_available=True, object_content=self.objects[request.object_id])
+
+
+def test_a_reply_that_flower_cannot_decode_is_dropped(caplog):
+    with pytest.raises(json.JSONDecodeError):
+        FedAvg().start(SpoiltGrid(), record(MODEL), num_rounds=1)
+    result = GeometricMedian(fraction_evaluate=0).start(SpoiltGrid(), record(MODEL), num_rounds=1)
+    assert result.arrays == one_round([content(each) for each in honest(5)[1:]], silent=1)[0]
+    assert caplog.text.count("it cannot be decoded") == 1
 
 
 def test_without_the_model_the_commonest_layout_counts():

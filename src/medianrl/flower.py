@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from logging import WARNING
 from typing import Any
 
 import numpy as np
 
 from medianrl.aggregators.median import solve_median
+from medianrl.arrays import Floats
 from medianrl.errors import InputError
 from medianrl.extras import require
 
@@ -17,9 +19,10 @@ require("flwr", "flower")
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict  # noqa: E402
 from flwr.common import log  # noqa: E402
 from flwr.serverapp import Grid  # noqa: E402
-from flwr.serverapp.strategy import FedAvg  # noqa: E402
+from flwr.serverapp.strategy import FedAvg, Result  # noqa: E402
 
 from medianrl.federation.flower_arrays import Layout, from_vector, layout_of, to_vector  # noqa: E402
+from medianrl.federation.flower_grid import surviving_bad_replies  # noqa: E402
 
 __all__ = ["GeometricMedian"]
 
@@ -28,16 +31,23 @@ class GeometricMedian(FedAvg):
     """Takes FedAvg's keywords. Each client has one vote, whatever count of examples it claims.
 
     A round with fewer valid replies than `quorum`, by default a majority of the clients asked, changes nothing.
+    Missing replies vote for no change, until `tolerate` liars, by default any minority of those asked, are outvoted.
     """
 
-    def __init__(self, *, quorum: int | None = None, **keywords: Any) -> None:
-        if quorum is not None and not (isinstance(quorum, int) and quorum >= 1):
-            raise InputError(f"quorum: must be a whole number of at least 1, not {quorum!r}")
+    def __init__(self, *, quorum: int | None = None, tolerate: int | None = None, **keywords: Any) -> None:
+        for name, value, least in (("quorum", quorum, 1), ("tolerate", tolerate, 0)):
+            if value is not None and not (isinstance(value, int) and value >= least):
+                raise InputError(f"{name}: must be a whole number of at least {least}, not {value!r}")
         for name in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
-            keywords[name] = keywords.get(name) or _median_metrics
+            keywords[name] = keywords.get(name) or partial(self._median_metrics, {})
         super().__init__(**keywords)
-        self.quorum, self._asked = quorum, 0
+        self.quorum, self.tolerate, self._asked, self._liars = quorum, tolerate, 0, 0
         self._layout: Layout = ()
+        self._sent: Floats | None = None
+
+    def start(self, grid: Grid, *arguments: Any, **keywords: Any) -> Result:
+        with surviving_bad_replies(grid):
+            return super().start(grid, *arguments, **keywords)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -46,6 +56,10 @@ class GeometricMedian(FedAvg):
         for key, _, dtype in self._layout:
             if np.dtype(dtype).kind not in "biuf":
                 raise InputError(f"arrays: {key} must hold real numbers, not {dtype}")
+        try:
+            self._sent = to_vector(RecordDict({"arrays": arrays}), self._layout) if arrays else None
+        except ValueError as fault:
+            raise InputError(f"arrays: {fault}") from None
         return self._counted(super().configure_train(server_round, arrays, config, grid))
 
     def configure_evaluate(
@@ -72,7 +86,11 @@ class GeometricMedian(FedAvg):
                 _drop(reply, str(fault))
         if not self._has_quorum(server_round, len(valid), len(replies)):
             return None, None
-        return from_vector(solve_median(rows).point, layout), self.train_metrics_aggr_fn(valid, self.weighted_by_key)
+        stand_ins = [] if self._sent is None else self._stand_ins(self._sent, len(rows))
+        point = solve_median(rows + stand_ins).point
+        if stand_ins and np.array_equal(point, self._sent):
+            log(WARNING, "Round %d: missing replies kept the model as it was; see `tolerate`", server_round)
+        return from_vector(point, layout), self.train_metrics_aggr_fn(valid, self.weighted_by_key)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         replies = list(replies)
@@ -83,10 +101,32 @@ class GeometricMedian(FedAvg):
 
     def _has_quorum(self, server_round: int, valid: int, replied: int) -> bool:
         asked = max(self._asked, replied)
-        needed = self.quorum or asked // 2 + 1
+        needed, minority = self.quorum or asked // 2 + 1, max(asked - 1, 0) // 2
+        self._liars = minority if self.tolerate is None else min(self.tolerate, minority)
         if asked and valid < needed:
             log(WARNING, "Round %d: %d valid replies, below the quorum of %d", server_round, valid, needed)
         return valid >= needed
+
+    def _stand_ins(self, value: Floats, votes: int) -> list[Floats]:
+        """The fewest that leave the liars a minority. More would only slow the honest."""
+        return [value] * (2 * self._liars + 1 - votes)
+
+    def _median_metrics(
+        self, last: dict[Any, Floats], contents: list[RecordDict], weighted_by_key: str
+    ) -> MetricRecord:
+        """Of each metric for which most replies give finite numbers of one shape. The missing vote for its `last`."""
+        found, medians = defaultdict(list), MetricRecord()
+        for content in contents:
+            for name, value in {k: v for record in content.metric_records.values() for k, v in record.items()}.items():
+                with suppress(OverflowError):
+                    if name != weighted_by_key and np.isfinite(numbers := np.array(value, float)).all():
+                        found[name, numbers.shape].append(numbers)
+        for (name, shape), values in found.items():
+            if len(values) > max(len(contents) // 2, self._liars):
+                stand_ins = self._stand_ins(last.get((name, shape), np.zeros(shape)), len(values))
+                last[name, shape] = np.median(values + stand_ins, axis=0)
+                medians[name] = last[name, shape].tolist()
+        return medians
 
 
 def _answered(replies: list[Message]) -> list[Message]:
@@ -105,15 +145,3 @@ def _commonest_layout(replies: list[Message]) -> Layout:
     records = [[*reply.content.array_records.values()] for reply in replies]
     layouts = Counter(layout_of(own[0]) for own in records if len(own) == 1)
     return max(layouts, key=layouts.__getitem__, default=())
-
-
-def _median_metrics(contents: list[RecordDict], weighted_by_key: str) -> MetricRecord:
-    """The median of each metric for which most replies give finite numbers of one shape."""
-    found = defaultdict(list)
-    for content in contents:
-        for name, value in {k: v for record in content.metric_records.values() for k, v in record.items()}.items():
-            with suppress(OverflowError):
-                if name != weighted_by_key and np.isfinite(numbers := np.array(value, float)).all():
-                    found[name, numbers.shape].append(numbers)
-    agreed = {name: values for (name, _), values in found.items() if 2 * len(values) > len(contents)}
-    return MetricRecord({name: np.median(values, axis=0).tolist() for name, values in agreed.items()})
