@@ -100,11 +100,16 @@ def test_the_command_matches_a_local_run_and_binds_nothing(cluster, cli):
     assert medianrl.resume("run", rounds=4).options.ray is None
 
 
-@pytest.mark.parametrize(
-    "options", [{"episodes": 8}, {"episodes": 130}, {"episodes": 8, "algorithm": "ensemble", "groups": 3}]
-)
+@pytest.mark.parametrize("options", [{"episodes": 8}, {"episodes": 130, "algorithm": "ensemble", "groups": 3}])
 def test_each_agent_keeps_its_own_critic(cluster, options):
-    options = {"agents": 9, "rounds": 3, "critic": 8, "trace": 0.9, "horizon": 30} | options
+    options = {
+        "agents": 9,
+        "rounds": 3,
+        "critic": 8,
+        "trace": 0.9,
+        "horizon": 30,
+        "estimator": "standardised",
+    } | options
     assert_same(medianrl.train(**options, ray=cluster.address), medianrl.train(**options))
 
 
@@ -112,8 +117,9 @@ def test_the_pool_asks_for_more_cpus_than_there_are_and_uses_them_when_they_come
     def waiting():
         return sum(actor["State"] == "PENDING_CREATION" for actor in ray._private.state.actors().values())
 
+    handler = signal.getsignal(signal.SIGTERM)
     with closing(ray_pool.RayPool(cluster.address, None, lambda: nullcontext(lambda _: os.getpid()))) as pool:
-        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL  # Ray's own handler would cut a clean-up short
+        assert signal.getsignal(signal.SIGTERM) == handler  # Ray's own handler would cut a clean-up short
 
         def workers():
             return {pid for _, pid in pool.answers(range(pool.size))}

@@ -88,7 +88,7 @@ class GeometricMedian(FedAvg):
             return None, None
         stand_ins = [] if self._sent is None else self._stand_ins(self._sent, len(rows))
         point = solve_median(rows + stand_ins).point
-        if stand_ins and np.array_equal(point, self._sent):
+        if stand_ins and np.array_equal(point, stand_ins[0]):
             log(WARNING, "Round %d: missing replies kept the model as it was; see `tolerate`", server_round)
         return from_vector(point, layout), self.train_metrics_aggr_fn(valid, self.weighted_by_key)
 

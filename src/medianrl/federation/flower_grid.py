@@ -23,7 +23,8 @@ def surviving_bad_replies(grid: Any) -> Iterator[None]:
                 replies += pull([asked])
             except _MALFORMED as fault:  # its sender is lost with it, and so becomes node 0
                 metadata = Metadata(grid.run.run_id, "", 0, 0, asked, "", time.time(), 0, "system")
-                replies.append(Message(error=Error(0, f"it cannot be decoded: {fault}"), metadata=metadata))
+                error = Error(0, f"it cannot be decoded: {fault}")
+                replies.append(Message(error=error, metadata=metadata))  # type: ignore[call-overload]
         return replies
 
     grid.pull_messages = pull_each

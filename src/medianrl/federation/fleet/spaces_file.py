@@ -74,6 +74,8 @@ def read_spaces(path: Path, options: Options) -> Task:
             stated = _Stated.model_validate(json.loads(text))
         except ValidationError as failure:
             raise ValueError(printable(_first_mistake(failure))) from None
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not valid JSON: {error}") from None
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
         _check(stated)
