@@ -85,6 +85,7 @@ def test_metrics_grow_and_an_interrupt_keeps_the_policy(tmp_path):
         ("run.json", b'{"format": 2, "medianrl": "1", "stopped": null, "dropped": 3}', "run.json: .* dropped"),
         ("metrics.csv", b"round,return\n1,20\n", "metrics.csv: .* it has 1 rounds, and the checkpoint 100"),
         ("metrics.csv", b"round,return\n1,20\n3,20\n", "round 2 is missing"),
+        ("metrics.csv", b"round, return\n1, 20\n", "first line is not the run's column names"),
         ("metrics.csv", b"round,return\n1\n", "line 2 is damaged"),
         ("metrics.csv", b"round,return\n1,20,5\n", "line 2 is damaged"),
         ("agents.csv", b"round,agent,return,distance,weight,dropped\n1,0,9,1,1,\0\0\n", "line 2 is damaged"),

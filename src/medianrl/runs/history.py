@@ -1,7 +1,7 @@
 """The record of a run's rounds, and its two CSV files."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -29,7 +29,7 @@ class History:
 
 def read_metrics(path: Path, rounds: int | None = None) -> Metrics:
     metrics = Metrics()
-    for row in islice(_rows(path), rounds):
+    for row in islice(_rows(path, ["round"]), rounds):
         if int(row["round"]) != len(metrics) + 1:
             raise ValueError(f"round {len(metrics) + 1} is missing")
         metrics.append({name: int(text) if text.isdigit() else float(text) for name, text in row.items()})
@@ -37,7 +37,7 @@ def read_metrics(path: Path, rounds: int | None = None) -> Metrics:
 
 
 def read_agent_log(path: Path, agents: int, rounds: int | None = None) -> AgentLog:
-    log, rows = AgentLog(agents), _rows(path)
+    log, rows = AgentLog(agents), _rows(path, HEADER)
     while len(log) != rounds and len(batch := list(islice(rows, agents))) == agents:
         if any((int(row["round"]), int(row["agent"])) != (len(log) + 1, agent) for agent, row in enumerate(batch)):
             raise ValueError(f"it does not have {agents} agents in round {len(log) + 1}")
@@ -46,12 +46,14 @@ def read_agent_log(path: Path, agents: int, rounds: int | None = None) -> AgentL
     return log
 
 
-def _rows(path: Path) -> Iterator[dict[str, str]]:
+def _rows(path: Path, needed: Iterable[str]) -> Iterator[dict[str, str]]:
     """A line without its end is still being written, or was cut short."""
     with path.open(encoding="utf-8-sig", newline="") as stream:
         rows = csv.reader(line for line in stream if line.endswith(("\n", "\r")))
         header = next(rows, [])
+        if header and not (set(needed) <= set(header) and all(name.isidentifier() for name in header)):
+            raise ValueError("its first line is not the run's column names, with only commas between them")
         for row in filter(None, rows):
-            if len(row) != len(header) or "\0" in "".join(header + row):
+            if len(row) != len(header) or "\0" in "".join(row):
                 raise ValueError(f"line {rows.line_num} is damaged")
             yield dict(zip(header, row, strict=True))
