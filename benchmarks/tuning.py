@@ -2,8 +2,8 @@
 
 python benchmarks/tuning.py gm-fedreinforce|fedpg-br|byzpg
 
-It prints its best, which the presets start from. The score is the mean log of the greedy and the sampled policy's
-counts, from `episodes.py`. Each stage runs the best settings so far on new seeds, from 100 on.
+The score is the mean log of the greedy and the sampled policy's counts, from `episodes.py`. Each stage runs the best
+settings so far on new seeds. The winner then races again, against every setting that differs from it in one option.
 """
 
 import random
@@ -17,49 +17,56 @@ BUDGET = 1000
 STAGES = [
     (500, range(100, 102), 100),
     (80, range(102, 106), 150),
-    (20, range(106, 116), 200),
+    (30, range(106, 116), 200),
     (5, range(116, 146), 500),
 ]
 SHARED = {
-    "step_size": [0.003, 0.005, 0.01, 0.015, 0.02, 0.03],
+    "step_size": [0.005, 0.01, 0.015, 0.02, 0.03, 0.05],
     "gamma": [0.98, 0.99, 0.999],
     "scale_observations": [True, False],
     "schedule": ["constant", "linear"],
     "episodes": [1, 2, 4],
 }
 RIVALS = SHARED | {
-    "server_episodes": [1, 2, 4, 8],
+    "server_episodes": [1, 2, 4, 8, 16],
     "estimator": ["per-episode", "standardised", "gpomdp"],
     "baseline": [False, True],
     "importance": ["episode", "step"],
 }
 SPACES = {
     "gm-fedreinforce": SHARED | {"momentum": [0, 0.5, 0.8], "critic": [0, 32, 64], "optimizer": ["rmsprop", "shampoo"]},
-    "fedpg-br": RIVALS | {"ratio_limit": [0, 0.005, 0.05], "sigma": [0.03, 0.06, 0.12, 0.25, 0.5]},
+    "fedpg-br": RIVALS | {"ratio_limit": [0, 0.005, 0.05], "sigma": [0.03, 0.06, 0.09, 0.12, 0.25]},
     "byzpg": RIVALS | {"refresh": [0.2, 0.5, 0.8, 0.95], "pre_aggregation": [[], ["nearest-neighbour-mixing"]]},
 }
 # The filter's sigma must suit the gradients, which the other estimators make about this many times as long.
 LENGTHS = {"per-episode": 1, "standardised": 100, "gpomdp": 2000}
 
 
-def draw(algorithm, rng):
-    setting = {"algorithm": algorithm} | {name: rng.choice(values) for name, values in SPACES[algorithm].items()}
-    if sigma := setting.pop("sigma", None):
-        setting["aggregator"] = f"fedpg-filter(sigma={sigma * LENGTHS[setting['estimator']]:g})"
-    return setting | {"rounds": BUDGET // setting["episodes"]}
+def options(algorithm, setting):
+    chosen = {"algorithm": algorithm, "rounds": BUDGET // setting["episodes"]} | setting
+    if sigma := chosen.pop("sigma", None):
+        chosen["aggregator"] = f"fedpg-filter(sigma={sigma * LENGTHS[setting['estimator']]:g})"
+    return chosen
 
 
-def score(setting, seeds, most):
-    counts = [list(measure(475, most=most, seed=seed, workers=1, **setting)[0].values()) for seed in seeds]
+def score(chosen, seeds, most):
+    counts = [list(measure(475, most=most, seed=seed, workers=1, **chosen)[0].values()) for seed in seeds]
     return np.log(np.minimum(counts, 2 * most)).mean()
 
 
-if __name__ == "__main__":
-    rng = random.Random(0)
-    settings = [draw(sys.argv[1], rng) for _ in range(STAGES[0][0])]
-    for count, seeds, most in STAGES:
-        scores = [score(setting, seeds, most) for setting in settings[:count]]
+def race(algorithm, settings, stages):
+    for count, seeds, most in stages:
+        scores = [score(options(algorithm, setting), seeds, most) for setting in settings[:count]]
         settings = [settings[index] for index in np.argsort(scores, kind="stable")]
-        print(f"The best of {count}, on seeds {seeds[0]} to {seeds[-1]}:")
-        for mean, setting in zip(sorted(scores)[:10], settings, strict=False):
-            print(f"{np.exp(mean):.0f} episodes: {setting}", flush=True)
+        print(f"The best of {len(scores)}, on seeds {seeds[0]} to {seeds[-1]}:")
+        for mean, setting in zip(sorted(scores)[:5], settings, strict=False):
+            print(f"{np.exp(mean):.0f} episodes: {options(algorithm, setting)}", flush=True)
+    return settings[0]
+
+
+if __name__ == "__main__":
+    algorithm, rng = sys.argv[1], random.Random(0)
+    space = SPACES[algorithm].items()
+    best = race(algorithm, [{name: rng.choice(values) for name, values in space} for _ in range(STAGES[0][0])], STAGES)
+    near = [best | {name: value} for name, values in space for value in values if value != best[name]]
+    race(algorithm, [best, *near], STAGES[2:])
