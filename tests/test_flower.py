@@ -213,7 +213,7 @@ def test_without_the_model_the_commonest_layout_counts():
 def test_policy_gradient_is_the_step_of_algorithm_1():
     layers = {"layer0.weight": np.random.default_rng(0).normal(size=(4, 2)), "layer0.bias": np.zeros(2)}
     gradient, mean_return = policy_gradient(layers, preset="algorithm-1", seed=3)
-    run = medianrl.train(preset="algorithm-1", init=layers, agents=1, rounds=1, seed=3, step_size=0.5)
+    run = medianrl.train(preset="algorithm-1", init=layers, agents=1, rounds=1, seed=3, step_size=0.5, max_kl=0)
     np.testing.assert_allclose(flat(layers[name] + 0.5 * gradient[name] for name in layers), run.params)
     assert mean_return == run.metrics["return"][0]
 
