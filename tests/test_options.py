@@ -98,3 +98,35 @@ def test_the_documented_presets_are_the_shipped_ones():
     page = (Path(__file__).parents[1] / "docs" / "options.md").read_text(encoding="utf-8").partition("## Presets")[2]
     named = {name for row in page.splitlines() if row.startswith("| `") for name in row.split("|")[1].split("`")[1::2]}
     assert named - {"preset"} == PRESETS.keys()
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"trace": 0.9}, "trace: .* no critic"),
+        ({"exploration": 2}, "exploration: .* uniform"),
+        ({"env": "chain", "observation_clip": 2}, "observation_clip: .* no real numbers"),
+        ({"attackers": "redrawn"}, "attackers: .* byzantine"),
+        ({"one_instance": True}, "one_instance: .* compiled"),
+        ({"algorithm": "byzpg", "max_kl": 0.1}, "max_kl: is an option of the algorithm gm-fedreinforce"),
+    ],
+)
+def test_an_option_without_effect_is_refused(options, reason):
+    with pytest.raises(medianrl.InputError, match=reason):
+        medianrl.train(**options)
+    with pytest.raises(medianrl.InputError, match=reason):
+        medianrl.sweep(**options, grid={"gamma": [0.5, 0.9]})
+
+
+def test_an_idle_option_may_come_from_a_preset_a_stored_run_or_a_grid(tmp_path):
+    medianrl.train(preset="few-episodes", critic=0, rounds=1, out=tmp_path)
+    assert medianrl.resume(tmp_path, rounds=2).options.trace == 0.95
+    assert not medianrl.train(tmp_path / "options.toml", algorithm="byzpg").options.stand_ins
+    assert medianrl.train(preset="plain", algorithm="certified", budget=32).options.algorithm == "certified"
+    grid = {"algorithm": ["byzpg", "fedpg-br"], "trace": [0.5]}
+    assert medianrl.sweep(refresh=0.5, rounds=1, seeds=1, workers=1, grid=grid).counts()["done"] == 2
+
+
+@pytest.mark.parametrize("algorithm", ["fedpg-br", "byzpg"])
+def test_every_algorithm_takes_the_gamma_of_an_mdp(algorithm):
+    assert medianrl.train(env="chain", algorithm=algorithm, rounds=1).options.gamma == 0.95

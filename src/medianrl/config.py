@@ -1,6 +1,6 @@
 """Every option, declared once for Python, TOML files and the command line."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -55,7 +55,9 @@ class Options(Checked):
     rounds: Whole = Field(100, ge=1, le=10_000_000, description="rounds of training")
     target_return: Real | None = Field(None, description="stop after the first round whose return reaches this")
     gamma: Discount = Field(0.99, description="discount")
-    horizon: Horizon | None = Field(None, description="cap on an episode's steps (default: the environment's, or 1000)")
+    horizon: Horizon | None = Field(
+        None, description="cap on an episode's steps (default: the environment's, or 10,000)"
+    )
 
     hidden: Annotated[tuple[Annotated[Whole, Field(ge=1, le=65_536)], ...], BeforeValidator(as_numbers)] = Field(
         (16, 16), max_length=100, description="widths of the hidden tanh layers; none is a linear policy"
@@ -145,6 +147,9 @@ class Options(Checked):
     out: Folder | None = Field(None, description="the run folder, new or empty (default: a new one under runs/)")
     tensorboard: bool = Field(False, description="also log to the run folder's tensorboard/")
 
+    _direct: frozenset[str] = frozenset()
+    """The options that the user gave directly: not through a preset, a stored run or a sweep."""
+
     @field_validator("aggregator", "attack")
     @classmethod
     def _name_or_callable(cls, given: Any) -> Any:
@@ -154,6 +159,18 @@ class Options(Checked):
         if isinstance(given, str) or callable(given):
             return given
         raise ValueError("must be a name, a table with a name and parameters, or a callable")
+
+    def direct(self) -> frozenset[str]:
+        return self._direct
+
+    def with_direct(self, names: Iterable[str]) -> Self:
+        marked = self.model_copy()
+        marked._direct = frozenset(names)
+        return marked
+
+    def without(self, names: Iterable[str]) -> Self:
+        """As if those options had not been given."""
+        return self.model_construct(**{name: getattr(self, name) for name in self.model_fields_set.difference(names)})
 
     def given(self, name: str) -> Any:
         """The option's value, or None if it was left to its default."""

@@ -1,5 +1,7 @@
 """The defaults that depend on the task, the algorithm or the starting policy."""
 
+from collections.abc import Iterable, Mapping
+
 from medianrl.config import Options, foreign_options
 from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.tabular import TabularTask
@@ -7,6 +9,7 @@ from medianrl.envs.task import Task
 from medianrl.errors import InputError, NotApplicable
 from medianrl.policies.policy import Policy
 from medianrl.server.rival_defaults import PUBLISHED
+from medianrl.spaces import Box
 
 _SCALED_CLIP, _CERTIFIED_CLIP, _WARM_KL = 10.0, 1.0, 0.002
 # A certified run's default budget allows about this many steps: some minutes' worth at most.
@@ -15,10 +18,35 @@ _COMPILED_STEPS, _PYTHON_STEPS = 5_000_000_000, 20_000_000
 _WITH_CRITIC = ("gm-fedreinforce", "ensemble")
 
 
+def idle_options(options: Options, task: Task) -> dict[str, str]:
+    """The options that can have no effect on this run, each with the reason."""
+    idle = {
+        name: f"is an option of the algorithm {owner}, not of {options.algorithm}"
+        for name, owner in foreign_options(options.algorithm).items()
+    }
+    no_reals, unscaled = "the observations hold no real numbers", options.scale_observations is False
+    new_softmax = options.init is None and not isinstance(task.actions, Box)
+    for name, is_idle, reason in [
+        ("trace", options.trace != 1 and not options.critic, "there is no critic; give critic too"),
+        ("scale_observations", options.scale_observations and not task.observations.reals, no_reals),
+        ("observation_clip", not task.observations.reals, no_reals),
+        ("scaling", options.scaling != "total" and unscaled, "scale_observations is off"),
+        ("exploration", new_softmax, "a new softmax policy is uniform at any temperature"),
+        ("attackers", options.attackers != "fixed" and options.given("byzantine") is None, "byzantine is not given"),
+        ("one_instance", options.one_instance and isinstance(task, CompiledTask), "a compiled task has no instances"),
+    ]:
+        if is_idle:
+            idle[name] = f"has no effect, since {reason}"
+    return idle
+
+
+def refuse_idle(idle: Mapping[str, str], given: Iterable[str]) -> None:
+    for name in sorted(idle.keys() & given):
+        raise InputError(f"{name}: {idle[name]}")
+
+
 def resolve(options: Options, task: Task, given: Policy | None) -> Options:
-    for name, algorithm in foreign_options(options.algorithm).items():
-        if options.given(name) is not None:
-            raise InputError(f"{name}: is an option of the algorithm {algorithm}, not of {options.algorithm}")
+    options = options.without(foreign_options(options.algorithm))
     if options.algorithm == "ensemble" and options.groups > options.agents:
         raise NotApplicable(f"groups: {options.groups} is more than the {options.agents} agents")
     if isinstance(task, TabularTask):

@@ -25,7 +25,9 @@ def policy_gradient(policy: Any, /, **options: Any) -> Estimate:
 
     The same `seed` plays the same episodes, so give each agent and round its own.
     """
-    asked = gather_options(None, {"workers": 1, **options, "agents": 1, "init": policy, "max_kl": 0})
+    # The gradient is that of the tensors as they are given, so there is none of a warm start's rescaling.
+    fixed = {"agents": 1, "init": policy, "max_kl": 0}
+    asked = gather_options(None, {"workers": 1, **options, **fixed}).with_direct(options)
     with make_plan(asked) as plan, closing(plan.open_simulator()) as simulator:
         request = Request(1, plan.policy.params, plan.policy.scaling, range(asked.episodes))
         learnt = plan.learner.experience(simulator, request, np.arange(1))

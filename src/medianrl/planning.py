@@ -14,7 +14,7 @@ from medianrl.agent.server_sampler import ServerSampler
 from medianrl.agent.simulation import check_fit, check_simulator, open_simulator
 from medianrl.attacks.adversary import Adversary
 from medianrl.config import Options
-from medianrl.defaults import resolve
+from medianrl.defaults import idle_options, refuse_idle, resolve
 from medianrl.envs.finding import open_task
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
@@ -86,6 +86,7 @@ def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
     given = resumed or (None if options.init is None else given_policy(_loaded(options.init), task, table))
     if given:
         check_fit(given, task, "the run's policy" if resumed else "init: the policy")
+    refuse_idle(idle_options(options, task), options.direct())
     options = resolve(options, task, given)
     table = task.has_states and not options.hidden and not isinstance(task.actions, Box)
     architecture = resumed.architecture if resumed else first_architecture(options, task, given, table)

@@ -24,7 +24,9 @@ _ALWAYS_STORED = {
 
 def gather_options(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any], trust: bool = False) -> Options:
     given = read_options(Path(file), keywords, trust) if file is not None else {}
-    given |= {key: value for key, value in keywords.items() if value is not None or key not in Options.model_fields}
+    stored = set(given) if file is not None and (Path(file).parent / MANIFEST).exists() else set()
+    keywords = {key: value for key, value in keywords.items() if value is not None or key not in Options.model_fields}
+    direct, given = given.keys() - stored | keywords.keys(), given | keywords
     preset = Options.check(given).preset
     if preset is not None:
         if preset not in PRESETS:
@@ -32,7 +34,7 @@ def gather_options(file: str | os.PathLike[str] | None, keywords: Mapping[str, A
         given = read_toml(PRESETS[preset]) | given
     if "byzantine" not in given and given.get("attack") not in (None, "none"):
         raise InputError("attack: nobody would use it; say how many agents attack with byzantine")
-    return Options.check(given)
+    return Options.check(given).with_direct(direct)
 
 
 def read_options(path: Path, keywords: Mapping[str, Any] = {}, trust: bool = False) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class Design:
             presets |= {name: getattr(preset, name) for name in preset.model_fields_set}
             given |= layer
         given = {name: value for name, value in given.items() if value is not None and name != "preset"}
-        return gather_options(None, presets | given)
+        return gather_options(None, presets | given).with_direct(())
 
 
 def read_design(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Design:

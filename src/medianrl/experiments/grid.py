@@ -7,6 +7,7 @@ from medianrl.aggregators.rules import Mean, build_rule
 from medianrl.aggregators.steps import Composed
 from medianrl.attacks.catalogue import build_attack
 from medianrl.config import Options
+from medianrl.defaults import idle_options
 from medianrl.envs.tabular import TabularTask
 from medianrl.errors import NotApplicable
 from medianrl.experiments.results import CURVE, DONE, FAILED, Outcome
@@ -24,6 +25,7 @@ class CheckedCell(NamedTuple):
     resolved: Options
     contents: dict[str, Any]
     """What the options that may name a file stood for."""
+    idle: dict[str, str]
 
 
 class Trial(NamedTuple):
@@ -49,7 +51,7 @@ def check_cell(options: Options, pack: Packer) -> CheckedCell:
     _check_liars(plan.options)
     if options.init is not None:
         contents["init"] = plan.policy.architecture, plan.policy.params, plan.policy.scaling
-    return CheckedCell(pack(options, plan.task), plan.options, contents)
+    return CheckedCell(pack(options, plan.task), plan.options, contents, idle_options(options, plan.task))
 
 
 def _check_liars(options: Options) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from medianrl import __version__, machine
 from medianrl.config import Options, foreign_options
+from medianrl.defaults import refuse_idle
 from medianrl.errors import InputError, NotApplicable
 from medianrl.experiments.design import Design, naming, options_set, read_design, shown
 from medianrl.experiments.executors import in_processes, on_ray
@@ -95,6 +96,7 @@ def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
     """Every cell, and by key one of each set of cells that are the same run."""
     cells, identify, pack = [], Identities(design.asked), Packer()
     runnable: dict[str, CheckedCell] = {}
+    in_use: set[str] = set()
     for levels in design.cells():
         labels = {axis: level.label for axis, level in levels.items()}
         with naming(cell_name(labels)):
@@ -104,9 +106,12 @@ def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
             except NotApplicable as reason:
                 cells.append(Cell(labels, _recorded(options), "", str(reason)))
                 continue
+        in_use |= design.base.keys() - checked.idle.keys()
         key, basis = identify(checked)
         cells.append(Cell(labels, _recorded(checked.resolved), key, basis=basis))
         runnable.setdefault(key, checked._replace(contents={}))
+    if runnable:  # an option above the grid may be meant for some of the cells
+        refuse_idle(checked.idle, design.base.keys() - in_use)
     return cells, runnable
 
 

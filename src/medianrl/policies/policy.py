@@ -55,12 +55,7 @@ class Policy:
             first = layout.parts[0]
             shape = np.shape(first.within(observation))
             batch = shape[:1] if len(shape) > len(first.shape) else ()
-            for part in layout.parts:
-                if (found := np.shape(part.within(observation))) != (*batch, *part.shape):
-                    where = "".join(f"[{key!r}]" for key in part.path)
-                    raise ValueError(f"observation{where} has shape {found}, not {part.shape}")
-            with np.errstate(over="ignore"):
-                rows = np.ascontiguousarray(layout.flatten(observation, batch))
+            rows = np.ascontiguousarray(layout.flatten(observation, batch))
         except (TypeError, ValueError, LookupError) as error:
             raise InputError(
                 f"observation: does not fit the policy's space ({type(error).__name__}: {error})"
