@@ -39,7 +39,8 @@ def test_a_terminal_gets_a_bar(cli, monkeypatch):
 def test_rounds_without_a_step_are_told(cli):
     words = ("train", "--rounds", 2, "--byzantine", 10, "--attack", "silent")
     assert (
-        "reports dropped: 20 missing\nno step in 2 rounds: fewer valid reports than the quorum of 6" in cli(*words)[1]
+        "20 missing\nno step in 2 rounds, because of absences: fewer valid reports than the quorum of 6"
+        in cli(*words)[1]
     )
     assert json.loads(cli(*words, "--json")[1])["return"] is None
     assert len(list(Path("runs").iterdir())) == 2

@@ -88,7 +88,7 @@ def test_the_environment_gets_the_clipped_action_and_the_score_uses_the_raw_one(
     def play(bound):
         log, init = [], [(np.full((2, 1), 0.1), [0.0])]
         rows, _ = reports(
-            env=lambda: Recording(VECTOR, spaces.Box(-bound, bound), log), init=init, exploration=3, **PLAIN
+            env=lambda: Recording(VECTOR, spaces.Box(-bound, bound), log), init=init, exploration=3, max_kl=0, **PLAIN
         )
         return rows, np.array([action for episode in log for _, action, _ in episode])
 

@@ -68,7 +68,7 @@ def test_ways_to_write_widths(given):
 def test_a_file_saved_on_windows(tmp_path):
     file = tmp_path / "job.toml"
     file.write_bytes(b'\xef\xbb\xbfbyzantine = 2 # caf\xc3\xa9\r\n\r\n[attack]\r\nname = "gaussian"\r\nscale = 3\r\n')
-    assert gather_options(file, {}) == Options(byzantine=2, attack="gaussian(scale=3)")
+    assert dict(gather_options(file, {})) == dict(Options(byzantine=2, attack="gaussian(scale=3)"))
 
 
 @pytest.mark.parametrize(

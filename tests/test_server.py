@@ -60,7 +60,8 @@ def test_two_liars_and_three_absent():
 
 
 @pytest.mark.parametrize(
-    ("options", "quorum"), [({}, 6), ({"tolerate": 1}, 6), ({"tolerate": 4}, 9), ({"quorum": 2}, 2)]
+    ("options", "quorum"),
+    [({}, 6), ({"tolerate": 1}, 6), ({"tolerate": 4}, 6), ({"tolerate": 4, "stand_ins": False}, 9), ({"quorum": 2}, 2)],
 )
 def test_no_step_below_quorum(options, quorum):
     assert step({agent: report() for agent in range(quorum)}, **options)[0].all()

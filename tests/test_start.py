@@ -149,7 +149,9 @@ def test_a_warm_start_learns_alike_in_any_units(units):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"step_size": 10}, {"optimizer": "shampoo"}, {"scale_observations": False}], ids=str
+    "options",
+    [{}, {"step_size": 10, "max_kl": 0.002}, {"optimizer": "shampoo"}, {"scale_observations": False}],
+    ids=str,
 )
 def test_each_step_of_a_warm_start_changes_the_actions_little(options):
     seen = 100 * np.random.default_rng(0).uniform([-0.3, 0.2], [0, 0.6], (500, 2)) + 300

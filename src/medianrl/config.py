@@ -127,7 +127,7 @@ class Options(Checked):
     quorum: Whole | None = Field(
         None,
         ge=1,
-        description="fewest valid reports for a step (default: a majority, and at least 2 x tolerate + 1)",
+        description="fewest valid reports for a step (default: a majority; without stand_ins, also 2 x tolerate + 1)",
     )
     stand_ins: bool | None = Field(
         None, description="count the absent as votes for no step (default: on for the geometric median)"
@@ -168,7 +168,7 @@ class Options(Checked):
         marked._direct = frozenset(names)
         return marked
 
-    def without(self, names: Iterable[str]) -> Self:
+    def without(self, names: Iterable[str]) -> "Options":
         """As if those options had not been given."""
         return self.model_construct(**{name: getattr(self, name) for name in self.model_fields_set.difference(names)})
 

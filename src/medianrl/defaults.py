@@ -11,7 +11,7 @@ from medianrl.policies.policy import Policy
 from medianrl.server.rival_defaults import PUBLISHED
 from medianrl.spaces import Box
 
-_SCALED_CLIP, _CERTIFIED_CLIP, _WARM_KL = 10.0, 1.0, 0.002
+_SCALED_CLIP, _CERTIFIED_CLIP = 10.0, 1.0
 # A certified run's default budget allows about this many steps: some minutes' worth at most.
 _COMPILED_STEPS, _PYTHON_STEPS = 5_000_000_000, 20_000_000
 
@@ -55,7 +55,7 @@ def resolve(options: Options, task: Task, given: Policy | None) -> Options:
     if options.algorithm == "gm-fedreinforce":
         # A quorum below a majority asks for steps on fewer reports than stand-ins would ever allow.
         guarded = options.aggregator == "geometric-median" and 2 * (options.quorum or options.agents) > options.agents
-        options = options.with_defaults(stand_ins=guarded, max_kl=0.0 if options.init is None else _WARM_KL)
+        options = options.with_defaults(stand_ins=guarded, max_kl=_max_kl(options))
     if options.critic and (options.estimator != "standardised" or options.algorithm not in _WITH_CRITIC):
         raise InputError(f"critic: needs the estimator standardised, and the algorithm {' or '.join(_WITH_CRITIC)}")
     if options.critic:
@@ -94,6 +94,11 @@ def resolve(options: Options, task: Task, given: Policy | None) -> Options:
 
     options = options.with_defaults(scale_observations=has_reals, step_size=_step_size(options))
     return options.with_defaults(observation_clip=_SCALED_CLIP if options.scale_observations and not given else None)
+
+
+def _max_kl(options: Options) -> float:
+    """A step size above any preset's asks for large steps."""
+    return 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
 
 
 def _step_size(options: Options) -> float:

@@ -33,7 +33,9 @@ def import_user_module(option: str, name: str) -> ModuleType:
     invalidate_caches()
     try:
         return import_module(name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and error.code in (129, 143):  # a signal, and not the module's own exit
+            raise
         raise InputError(f"{option}: cannot import {name}: {cause(error)}") from error
 
 

@@ -63,7 +63,7 @@ class Adversary:
             return gradients
 
         def altered(attackers: Ints, random_actions: bool = False, reward_scale: float = 1.0) -> Floats:
-            return play(bool(random_actions), float(reward_scale)).take(attackers - candidates[0], axis=0)
+            return np.array(play(bool(random_actions), float(reward_scale))[attackers - candidates[0]])
 
         own = {name: array for name, array in state.items() if not name.startswith(_POISONED)}
         result = self._corrupt_groups(request, reports, own, rule_state, altered)

@@ -21,6 +21,7 @@ _DESCRIPTIONS = {
 def declare(parser: Parser) -> None:
     parser.add_argument("file", nargs="?", metavar="FILE.toml", help="options; flags override them")
     parser.add_options(Serving)
+    parser.add_trust()
     for name in Options.model_fields:
         parser.add_option(Options, name, _DESCRIPTIONS.get(name))
 

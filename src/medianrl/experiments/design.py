@@ -18,6 +18,7 @@ from medianrl.errors import InputError, unknown_name
 from medianrl.experiments.options import MOST_CELLS, MOST_RUNS, Sweeping
 from medianrl.experiments.results import RESERVED_COLUMNS, Label
 from medianrl.named import label
+from medianrl.runs.layout import in_run_folder
 from medianrl.sources import gather_options, read_toml
 
 _LONGEST_LABEL, _CONTROL = 100, r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
@@ -56,6 +57,8 @@ def read_design(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]
     """A keyword overrides the file's option or axis of that name."""
     keywords = {name: value for name, value in keywords.items() if value is not None}
     path = None if file is None else Path(file).expanduser()
+    if path and in_run_folder(path):
+        raise InputError(f"{path}: belongs to a run, which may come from anyone; read it, and sweep a copy")
     written = _anchored(read_toml(path), path.parent) if path else {}
     axes = _axes(written.pop("grid", {}), path.parent if path else None)
     axes = {name: levels for name, levels in axes.items() if name not in keywords}

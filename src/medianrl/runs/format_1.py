@@ -3,7 +3,6 @@
 from typing import Any
 
 from medianrl.config import foreign_options
-from medianrl.spaces import Box
 
 # Options that came later, with the values under which a stored run keeps the recipe that it began with.
 IMPLIED_OPTIONS: dict[str, Any] = {
@@ -24,6 +23,8 @@ def upgrade_options(stored: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_architecture(stored: dict[str, Any]) -> dict[str, Any]:
     """From the `architecture` of a policy or a checkpoint to today's."""
+    from medianrl.spaces import Box  # NumPy is slow to import
+
     upgraded, actions = dict(stored), stored["actions"]
     in_units = upgraded.pop("unit_actions")
     if "low" in actions:

@@ -33,7 +33,7 @@ def _defence(options: Options, agents: int) -> Defence:
         return bisect_left(range(agents + 1), liars, 1, key=rule.most_liars)
 
     least = agents - tolerate if options.algorithm == "certified" else fewest_rows(0)
-    quorum = options.quorum or max(agents // 2 + 1, fewest_rows(needed), least)
+    quorum = options.quorum or max(agents // 2 + 1, fewest_rows(0 if options.stand_ins else needed), least)
     if quorum > agents:
         raise InputError(f"quorum: {quorum} is more than the {agents} agents of a group")
     if quorum < least:

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from medianrl.config import Options
 from medianrl.errors import InputError
 from medianrl.extras import require
 from medianrl.federation.fleet.options import Enrolment
 from medianrl.federation.fleet.roster import ROSTER, Fingerprints, read_roster, write_roster
+from medianrl.runs.files import locking
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def credentials(folder: str | os.PathLike[str], **options: Any) -> Credentials:
                 raise InputError(f"{folder}: is not empty, and holds no authority; choose a new folder")
             _check(asked, [])
             path.mkdir(parents=True, exist_ok=True)
-        with FileLock(path / ".lock"):
+        with locking(path, "folder of keys", wait=30):
             return _enrol(path, asked)
     except OSError as error:
         raise InputError(f"{folder}: cannot write to it: {error.strerror}") from None

@@ -62,10 +62,12 @@ class FleetFederation(Federation):
         return answers._replace(steps=sum(steps)), state
 
     def review(self, reports: Admitted) -> Review:
-        """Certified steps count the absent among the faulty. Other rules run on those present, whoever they are."""
+        """Certified steps count the absent among the faulty. Without stand-ins, a rule runs on those present."""
         options, defence, present = self._plan.options, self._defence, len(reports.agents)
         if options.algorithm == "certified":
             liars = defence.tolerate - (options.agents - present)
+        elif defence.stand_ins(present):
+            liars = defence.tolerate
         else:
             liars = min(defence.tolerate, defence.rule.most_liars(present))
         discarded, self._discarded = self._discarded, Counter()

@@ -40,7 +40,9 @@ def serve_run(
     require_grpc()
     from medianrl.federation.fleet.identity import load_identity
 
-    given = _from_file(Path(file)) if file is not None else {}
+    keywords = dict(keywords)
+    trust = keywords.pop("trust", False)
+    given = _from_file(Path(file), keywords, trust) if file is not None else {}
     given |= {name: value for name, value in keywords.items() if value is not None}
     for name in given.keys() - {*Options.model_fields, *Serving.model_fields}:
         raise InputError(unknown_name("option", name, [*Serving.model_fields, *Options.model_fields]))
@@ -90,8 +92,8 @@ def stored_listening(folder: Path | None, model: type[Asked], changes: Mapping[s
     return model.check(stored | {name: value for name, value in changes.items() if value is not None})
 
 
-def _from_file(path: Path) -> dict[str, Any]:
-    given = read_options(path)
+def _from_file(path: Path, keywords: Mapping[str, Any], trust: bool) -> dict[str, Any]:
+    given = read_options(path, keywords, trust)
     for name in ("credentials", "spaces"):
         if isinstance(given.get(name), str):
             given[name] = path.parent / Path(given[name]).expanduser()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import astuple
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, ValidationError
 
@@ -15,18 +15,20 @@ from medianrl.observations import Layout, Part
 from medianrl.policies.architecture import Architecture
 from medianrl.spaces import ActionSpace, Box, Discrete
 
-_LONGEST, _LONGEST_SPACE = 8192, 120
+_LONGEST_SPACE = 120
 _Word = Annotated[str, Field(max_length=200)]
 
 
 class _Message(Checked):
+    longest: ClassVar[int] = 8192
+
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
 
     @classmethod
     def decode(cls, message: bytes) -> Self:
-        if len(message) > _LONGEST:
-            raise Malformed(f"it is longer than {_LONGEST} bytes")
+        if len(message) > cls.longest:
+            raise Malformed(f"it is longer than {cls.longest} bytes")
         try:
             return cls.model_validate_json(message)
         except ValidationError as failure:
@@ -88,11 +90,15 @@ class Shape(_Message):
         return cls(**{name: getattr(architecture, name) for name in cls.model_fields})
 
     def on(self, task: Task) -> Architecture:
+        if {len(each) for each in self.action_units or ()} - {task.actions.size}:
+            raise Malformed("its action units do not fit the actions")
         return Architecture(observations=task.observations, actions=task.actions, **dict(self))
 
 
 class Terms(_Message):
     """The server's first message."""
+
+    longest: ClassVar[int] = 2**26  # it has a centre and a unit for each number of an action
 
     shapes: tuple[Shape, ...] = Field(min_length=1, max_length=2)
     """The policy's, and for a certificate of gain its rival's."""
