@@ -13,10 +13,10 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 import medianrl
-from medianrl.agent.simulation import play_returns
-from medianrl.envs.finding import open_task
-from medianrl.spelling import as_keywords
-from medianrl.streams import stream_key
+from medianrl.core.streams import stream_key
+from medianrl.envs.catalogue import open_task
+from medianrl.options.parsing import as_keywords
+from medianrl.sampling.evaluation import play_returns
 
 POLICIES = ("greedy", "sampled")
 

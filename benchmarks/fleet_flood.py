@@ -11,7 +11,7 @@ import psutil
 from fleet_tools import Puppet, command, free_address, junk
 
 import medianrl
-from medianrl.federation.fleet import wire
+from medianrl.transport.grpc import wire
 
 
 def flood(root, messages, rounds):

@@ -9,7 +9,7 @@ import numpy as np
 from fleet_tools import Puppet, Relay, constant_report, free_address, is_listening, wait_until
 
 import medianrl
-from medianrl.federation.fleet import wire
+from medianrl.transport.grpc import wire
 
 
 def round_seconds(hidden, round_trip):

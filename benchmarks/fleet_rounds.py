@@ -18,9 +18,9 @@ import numpy as np
 from fleet_tools import CARTPOLE, constant_report, free_address, python
 
 import medianrl
-from medianrl.federation.fleet import wire
-from medianrl.federation.fleet.identity import load_identity
-from medianrl.federation.fleet.link import Link
+from medianrl.transport.grpc import wire
+from medianrl.transport.grpc.certificates import load_identity
+from medianrl.transport.grpc.client import Link
 
 WARM_UP, PARAMETERS = 20, 386
 

@@ -13,12 +13,12 @@ import psutil
 from fleet_tools import free_address, is_listening, python, wait_until
 
 import medianrl
-from medianrl.config import Options
-from medianrl.federation.fleet import wire
-from medianrl.federation.fleet.identity import load_identity
-from medianrl.federation.fleet.link import open_channel
-from medianrl.federation.fleet.member import Member
-from medianrl.federation.fleet.options import Joining
+from medianrl.options.fleet import Joining
+from medianrl.options.schema import Options
+from medianrl.transport.grpc import wire
+from medianrl.transport.grpc.agent import Member
+from medianrl.transport.grpc.certificates import load_identity
+from medianrl.transport.grpc.client import open_channel
 
 
 async def attend(address, keys, agent):

@@ -11,13 +11,12 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from medianrl.federation.fleet import wire
-from medianrl.federation.fleet.identity import load_identity
-from medianrl.federation.fleet.link import open_channel
-from medianrl.federation.fleet.terms import Spaces
-from medianrl.observations import Layout
-from medianrl.policies.architecture import Architecture
-from medianrl.spaces import Discrete
+from medianrl.core.spaces import Discrete, Layout
+from medianrl.models.mlp import Architecture
+from medianrl.transport.grpc import wire
+from medianrl.transport.grpc.certificates import load_identity
+from medianrl.transport.grpc.client import open_channel
+from medianrl.transport.grpc.wire import Spaces
 
 CARTPOLE = Spaces.of(Architecture(Layout.vector(4), (), Discrete(2))).encode()
 

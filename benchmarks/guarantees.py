@@ -10,7 +10,7 @@ import numpy as np
 
 import medianrl
 from medianrl.aggregators.rule import Aggregate
-from medianrl.attacks.catalogue import ATTACKS
+from medianrl.attacks.adversary import ATTACKS
 
 DELTA = 0.05
 
@@ -23,11 +23,14 @@ STEP_VARIANTS = {
     "certified": {},
     "epsilon = 0": {"medianrl.theory.safe_step.median_error": lambda *_: 0.0},
     # The residual would show that the mean is no median, and forbid every step.
-    "mean": {"medianrl.server.defence.Defence.aggregate": _mean, "medianrl.theory.safe_step.residual": lambda *_: 0.0},
+    "mean": {
+        "medianrl.algorithms.defence.Defence.aggregate": _mean,
+        "medianrl.theory.safe_step.residual": lambda *_: 0.0,
+    },
 }
 CERTIFICATE_VARIANTS = {
     "certify": {},
-    "no margin": {"medianrl.runs.certificate.lower_bounds": lambda samples, *_: samples.mean(axis=-1)},
+    "no margin": {"medianrl.training.certify.lower_bounds": lambda samples, *_: samples.mean(axis=-1)},
     "mean of reports": {"medianrl.theory.held_out.Panel.verdict": lambda panel, reports: float(reports.mean())},
 }
 

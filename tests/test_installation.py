@@ -10,7 +10,7 @@ import medianrl
 
 EDITED_ENV = """
 from medianrl.envs.compiled import CompiledEnv
-from medianrl.spaces import Discrete
+from medianrl.core.spaces import Discrete
 import elsewhere
 
 def reset(constants, noise):
@@ -23,7 +23,7 @@ ENV = CompiledEnv(reset, step, Discrete(2), 10)
 """
 PLAY_EDITED_ENV = """
 import edited, numpy as np
-from medianrl.agent.rollout import rollout_kernel
+from medianrl.sampling.compiled import rollout_kernel
 from playing import architecture_for, play
 episodes, _ = play(edited.ENV, architecture_for(edited.ENV), np.zeros(4), [1])
 print(episodes[0].rewards.tolist(), len(rollout_kernel(edited.ENV).stats.cache_hits))
@@ -31,7 +31,7 @@ print(episodes[0].rewards.tolist(), len(rollout_kernel(edited.ENV).stats.cache_h
 
 
 def python(code, folder, **variables):
-    paths = os.pathsep.join([str(folder), str(Path(__file__).parent)])
+    paths = os.pathsep.join([str(folder), str(Path(__file__).parent / "support")])
     environment = os.environ | {"PYTHONPATH": paths} | variables
     return subprocess.run(
         [sys.executable, "-B", "-c", code], env=environment, cwd=folder, text=True, stdout=subprocess.PIPE, check=True

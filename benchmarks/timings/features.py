@@ -8,7 +8,7 @@ from timings.measuring import cores, row, table
 
 import medianrl
 from medianrl.aggregators.rules import RULES, STEPS
-from medianrl.attacks.catalogue import ATTACKS
+from medianrl.attacks.adversary import ATTACKS
 
 CASES = {
     "default": {},

@@ -6,53 +6,53 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from medianrl.aggregators.median import geometric_median as geometric_median
     from medianrl.aggregators.median import solve_median as solve_median
+    from medianrl.core.errors import AgentFailure as AgentFailure
+    from medianrl.core.errors import InputError as InputError
+    from medianrl.core.errors import NoQuorum as NoQuorum
     from medianrl.envs.mdp import TabularMDP as TabularMDP
-    from medianrl.errors import AgentFailure as AgentFailure
-    from medianrl.errors import InputError as InputError
-    from medianrl.errors import NoQuorum as NoQuorum
     from medianrl.experiments.folder import load_sweep as load_sweep
     from medianrl.experiments.report import report as report
     from medianrl.experiments.reproduce import reproduce as reproduce
     from medianrl.experiments.results import Sweep as Sweep
     from medianrl.experiments.sweep import sweep as sweep
-    from medianrl.federation.fleet.enrolling import credentials as credentials
-    from medianrl.federation.fleet.joining import join as join
-    from medianrl.federation.fleet.serving import serve as serve
-    from medianrl.federation.fleet.spaces_file import write_spaces as write_spaces
-    from medianrl.policies.policy import Policy as Policy
-    from medianrl.runs.folder import certify as certify
-    from medianrl.runs.folder import load_run as load_run
-    from medianrl.runs.policy_file import load_policy as load_policy
-    from medianrl.runs.run import Run as Run
-    from medianrl.training import resume as resume
-    from medianrl.training import train as train
+    from medianrl.models.model import Policy as Policy
+    from medianrl.storage.policy_file import load_policy as load_policy
+    from medianrl.storage.spaces_file import write_spaces as write_spaces
+    from medianrl.training.join import join as join
+    from medianrl.training.loop import resume as resume
+    from medianrl.training.loop import train as train
+    from medianrl.training.run import Run as Run
+    from medianrl.training.run import certify as certify
+    from medianrl.training.run import load_run as load_run
+    from medianrl.training.serve import serve as serve
+    from medianrl.transport.grpc.enrolment import credentials as credentials
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `medianrl --help` does not wait for Numba.
 _HOMES = {
-    "AgentFailure": "errors",
-    "InputError": "errors",
-    "NoQuorum": "errors",
-    "Policy": "policies.policy",
-    "Run": "runs.run",
+    "AgentFailure": "core.errors",
+    "InputError": "core.errors",
+    "NoQuorum": "core.errors",
+    "Policy": "models.model",
+    "Run": "training.run",
     "Sweep": "experiments.results",
     "TabularMDP": "envs.mdp",
-    "certify": "runs.folder",
-    "credentials": "federation.fleet.enrolling",
+    "certify": "training.run",
+    "credentials": "transport.grpc.enrolment",
     "geometric_median": "aggregators.median",
-    "join": "federation.fleet.joining",
-    "load_policy": "runs.policy_file",
-    "load_run": "runs.folder",
+    "join": "training.join",
+    "load_policy": "storage.policy_file",
+    "load_run": "training.run",
     "load_sweep": "experiments.folder",
     "report": "experiments.report",
     "reproduce": "experiments.reproduce",
-    "resume": "training",
-    "serve": "federation.fleet.serving",
+    "resume": "training.loop",
+    "serve": "training.serve",
     "solve_median": "aggregators.median",
     "sweep": "experiments.sweep",
-    "train": "training",
-    "write_spaces": "federation.fleet.spaces_file",
+    "train": "training.loop",
+    "write_spaces": "storage.spaces_file",
 }
 __all__ = list(_HOMES)
 

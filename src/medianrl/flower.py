@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from medianrl.aggregators.median import solve_median
-from medianrl.arrays import Floats
-from medianrl.errors import InputError
-from medianrl.extras import require
+from medianrl.core.arrays import Floats
+from medianrl.core.errors import InputError, require
 
 require("flwr", "flower")
 
@@ -21,8 +20,13 @@ from flwr.common import log  # noqa: E402
 from flwr.serverapp import Grid  # noqa: E402
 from flwr.serverapp.strategy import FedAvg, Result  # noqa: E402
 
-from medianrl.federation.flower_arrays import Layout, from_vector, layout_of, to_vector  # noqa: E402
-from medianrl.federation.flower_grid import surviving_bad_replies  # noqa: E402
+from medianrl.transport.flower import (  # noqa: E402
+    Layout,
+    from_vector,
+    layout_of,
+    surviving_bad_replies,
+    to_vector,
+)
 
 __all__ = ["GeometricMedian"]
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from medianrl.arrays import State
-from medianrl.errors import AgentFailure
-from medianrl.messages import Request
-from medianrl.planning import make_plan
-from medianrl.sources import gather_options
+from medianrl.core.arrays import State
+from medianrl.core.errors import AgentFailure
+from medianrl.core.messages import Request
+from medianrl.storage.options_file import gather_options
+from medianrl.training.plan import make_plan
 
 __all__ = ["Estimate", "policy_gradient"]
 

@@ -3,13 +3,12 @@
 import numpy as np
 from pydantic import Field
 
-from medianrl.aggregators.averaging import finite, weighted_mean
 from medianrl.aggregators.coordinatewise import coordinate_median
-from medianrl.aggregators.geometry import SHRINK, distances
+from medianrl.aggregators.geometry import SHRINK, distances, finite, weighted_mean
 from medianrl.aggregators.rule import Aggregate, Context, Rule
-from medianrl.arrays import Floats, State
-from medianrl.checking import Real, Whole
+from medianrl.core.arrays import Floats, State
 from medianrl.engine.compiling import kernel
+from medianrl.options.parsing import Real, Whole
 
 
 class CentredClipping(Rule):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from medianrl.aggregators.averaging import finite
+from medianrl.aggregators.geometry import finite
 from medianrl.aggregators.rule import Aggregate, Context, Rule
-from medianrl.arrays import Floats, State
+from medianrl.core.arrays import Floats, State
 from medianrl.engine.compiling import inlined, kernel
 
 # Numbers sorted at a time, so that they stay in the cache.

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from medianrl.aggregators import span
+from medianrl.aggregators.geometry import distances, finite_pairwise_distances, weighted_mean
 from medianrl.aggregators.newton import newton_median
-from medianrl.aggregators.weiszfeld import weiszfeld
-from medianrl.arrays import Floats
-from medianrl.errors import InputError
+from medianrl.aggregators.weiszfeld import TOLERANCE, weiszfeld
+from medianrl.core.arrays import Floats
+from medianrl.core.errors import InputError
 
 # A row farther than this many typical distances pulls in the same direction from here, to within rounding.
 _FAR = 1e40
+# Past this many rows their distances cost more than the iterations saved; below this length, so does the eigensolver.
+MOST_ROWS, LEAST_LENGTH = 64, 16_384
 
 
 class MedianSolution(NamedTuple):
@@ -39,8 +41,8 @@ def geometric_median(rows: ArrayLike) -> Floats:
 def solve_median(rows: ArrayLike) -> MedianSolution:
     """Like `geometric_median`, but says whether it converged instead of raising."""
     matrix = _as_matrix(rows)
-    few_and_long = 2 < len(matrix) <= span.MOST_ROWS and matrix.shape[1] >= span.LEAST_LENGTH
-    point, nearest = span.start_from_span(matrix) if few_and_long else (np.empty(matrix.shape[1]), -1)
+    few_and_long = 2 < len(matrix) <= MOST_ROWS and matrix.shape[1] >= LEAST_LENGTH
+    point, nearest = start_from_span(matrix) if few_and_long else (np.empty(matrix.shape[1]), -1)
     if weiszfeld(matrix, point, nearest):
         return MedianSolution(point, True)
 
@@ -84,3 +86,28 @@ def _solve_at_unit_scale(rows: Floats) -> MedianSolution:
         rounding = np.finfo(np.float64).eps * (np.abs(rows).max(axis=1) / divisors)
         point, converged = newton_median(offsets, rounding)
     return MedianSolution((centre + scale * point) / shrink, converged)
+
+
+def start_from_span(rows: Any) -> tuple[Floats, int]:
+    """A start for the median of a few long rows, and the row nearest to it, or -1 for that if there is none.
+
+    It is the median of a small copy with the same distances. Those lose digits beside a huge outlier, which costs time
+    but never accuracy, since the iteration on the rows themselves follows.
+    """
+    gaps = finite_pairwise_distances(rows)
+    if gaps is None or not 1e-100 < gaps.max() < 1e100:
+        return np.empty(rows.shape[1]), -1
+    lengths = gaps[np.median(gaps, axis=1).argmin()]
+    units = np.where(lengths > 1e-100, lengths, 1.0)
+    cosines = (lengths[:, None] ** 2 + lengths**2 - gaps**2) / (2 * units[:, None] * units)
+    values, axes = np.linalg.eigh(cosines.clip(-1, 1))
+    copy = np.ascontiguousarray(lengths[:, None] * axes * np.sqrt(values.clip(0)))
+
+    point = np.empty(len(rows))
+    weiszfeld(copy, point, tolerance=TOLERANCE / 1000)
+    reaches = distances(copy, point)
+    nearest = int(reaches.argmin())
+    if not reaches[nearest] > 1e-6 * np.median(reaches):  # on a row, or on its copies, which rounding has parted
+        return rows[nearest].astype(np.float64), nearest
+    weights = reaches[nearest] / reaches
+    return weighted_mean(weights / weights.sum(), rows), nearest

@@ -7,7 +7,7 @@ slope and curvature are computed without cancellation.
 
 import numpy as np
 
-from medianrl.arrays import Floats
+from medianrl.core.arrays import Floats
 
 _STEPS_PER_LEVEL = 60
 _LEVEL_RATIO = 30.0

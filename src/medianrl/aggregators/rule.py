@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from medianrl.arrays import Floats, Ints, State
-from medianrl.checking import Checked
-from medianrl.errors import InputError, NotApplicable
-from medianrl.named import label
-from medianrl.plugins import copy_state, logged, required_arguments
-from medianrl.streams import generator
+from medianrl.core.arrays import Floats, Ints, State
+from medianrl.core.errors import InputError, NotApplicable
+from medianrl.core.streams import generator
+from medianrl.options.parsing import Checked
+from medianrl.options.plugins import copy_state, label, logged, required_arguments
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from medianrl.aggregators import coordinatewise, krum, steps
-from medianrl.aggregators.averaging import weighted_mean
+from medianrl.aggregators import coordinatewise, selection, steps
 from medianrl.aggregators.clipping import CentredClipping
-from medianrl.aggregators.diameter import MinimumDiameter
-from medianrl.aggregators.fedpg_filter import FedPGFilter
 from medianrl.aggregators.geometry import distances as distances
+from medianrl.aggregators.geometry import weighted_mean
 from medianrl.aggregators.median import solve_median
 from medianrl.aggregators.rule import Aggregate, Context, Rule, UserRule
+from medianrl.aggregators.selection import FedPGFilter, MinimumDiameter
 from medianrl.aggregators.spectral import SpectralFilter
-from medianrl.arrays import Floats, State
+from medianrl.core.arrays import Floats, State
+from medianrl.core.errors import InputError, unknown_name
 from medianrl.engine.compiling import kernel
-from medianrl.errors import InputError, unknown_name
-from medianrl.named import build_named
+from medianrl.options.plugins import build_named
 
 
 class GeometricMedian(Rule):
@@ -57,9 +56,9 @@ RULES: dict[str, type[Rule]] = {
     "coordinate-median": coordinatewise.CoordinateMedian,
     "trimmed-mean": coordinatewise.TrimmedMean,
     "mean-around-median": coordinatewise.MeanAroundMedian,
-    "krum": krum.Krum,
-    "multi-krum": krum.MultiKrum,
-    "bulyan": krum.Bulyan,
+    "krum": selection.Krum,
+    "multi-krum": selection.MultiKrum,
+    "bulyan": selection.Bulyan,
     "centred-clipping": CentredClipping,
     "minimum-diameter": MinimumDiameter,
     "spectral-filter": SpectralFilter,

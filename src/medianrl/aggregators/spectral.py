@@ -8,10 +8,9 @@ import math
 
 import numpy as np
 
-from medianrl.aggregators.averaging import combine, weighted_mean
-from medianrl.aggregators.geometry import pairwise_distances
+from medianrl.aggregators.geometry import combine, pairwise_distances, weighted_mean
 from medianrl.aggregators.rule import Aggregate, Context, Rule, limit_rows
-from medianrl.arrays import Floats, State
+from medianrl.core.arrays import Floats, State
 from medianrl.engine.compiling import inlined, kernel, subroutine
 
 # A weight below this is what rounding left of 0.

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import Field
 
-from medianrl.aggregators.averaging import finite, weighted_mean
 from medianrl.aggregators.clipping import clipping_factors
-from medianrl.aggregators.geometry import MOST_PAIRED_ROWS, pairwise_distances
+from medianrl.aggregators.geometry import MOST_PAIRED_ROWS, finite, pairwise_distances, weighted_mean
 from medianrl.aggregators.rule import Aggregate, Context, Rule, limit_rows
-from medianrl.arrays import Floats, Ints, State
-from medianrl.checking import Checked, Whole
+from medianrl.core.arrays import Floats, Ints, State
+from medianrl.core.streams import generator
 from medianrl.engine.compiling import kernel
-from medianrl.streams import generator
+from medianrl.options.parsing import Checked, Whole
 
 
 class Reworked(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from medianrl.aggregators.geometry import four_from, four_squares
-from medianrl.arrays import Floats
+from medianrl.core.arrays import Floats
 from medianrl.engine.compiling import inlined, kernel, subroutine
 
 # Proven distance to the minimiser, as a share of the median distance to the rows.

@@ -1,23 +1,53 @@
-"""Replacing some agents' reports on their way to the server."""
+"""The attacks that a run can name."""
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from medianrl.arrays import Floats, Ints, State, join_states, state_of
-from medianrl.attacks.catalogue import build_attack
-from medianrl.attacks.view import View
-from medianrl.config import Options
-from medianrl.errors import InputError
-from medianrl.messages import Report, Request
-from medianrl.named import label
-from medianrl.plugins import copy_state
-from medianrl.server.defence import Defence
-from medianrl.streams import draw_members, generator
+from medianrl.algorithms.defence import Defence
+from medianrl.algorithms.ensemble import draw_members
+from medianrl.attacks import basic, searching
+from medianrl.attacks.attack import Attack, View
+from medianrl.core.arrays import Floats, Ints, State, join_states, state_of
+from medianrl.core.errors import InputError
+from medianrl.core.messages import Report, Request
+from medianrl.core.streams import generator
+from medianrl.options.plugins import build_named, copy_state, label, required_arguments
+from medianrl.options.schema import Options
 
+ATTACKS: dict[str, type[Attack]] = {
+    "gaussian": basic.Gaussian,
+    "sign-flip": basic.SignFlip,
+    "ipm": searching.InnerProduct,
+    "alie": searching.LittleIsEnough,
+    "min-max": basic.MinMax,
+    "min-sum": basic.MinSum,
+    "normalized": searching.Normalized,
+    "trim": basic.Trim,
+    "adaptive": searching.Adaptive,
+    "steer": searching.Steer,
+    "undertow": searching.Undertow,
+    "erode": searching.Erode,
+    "mimic": basic.Mimic,
+    "avg-zero": basic.AverageZero,
+    "random-action": basic.RandomAction,
+    "reward-flip": basic.RewardFlip,
+    "non-finite": basic.NonFinite,
+    "silent": basic.Silent,
+    "none": basic.NoAttack,
+}
 _POISONED = "(poisoned)"
+
+
+def build_attack(given: Any, agents: int = sys.maxsize, actions: int = sys.maxsize) -> Callable[[View, State], Any]:
+    """A user's attack is `function(view) -> rows`, or `function(view, state) -> (rows, state)`."""
+    attack: Callable[..., Any] = build_named("attack", given, ATTACKS)
+    if isinstance(attack, Attack):
+        attack.check_fit(agents, actions)
+    return attack if required_arguments(attack) > 1 else lambda view, state: (attack(view), state)
 
 
 class Corrupted(NamedTuple):

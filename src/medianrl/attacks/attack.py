@@ -1,12 +1,106 @@
-"""The form of a built-in attack."""
+"""What attackers know."""
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from medianrl.arrays import Floats, State
-from medianrl.attacks.view import View
-from medianrl.checking import Checked
+from medianrl.core.arrays import Floats, Ints, State
+from medianrl.core.streams import generator
+from medianrl.options.parsing import Checked
+from medianrl.options.plugins import logged
+
+_BLOCK = 64  # rows at a time, so that memory does not grow with the number of pairs
+
+
+@dataclass
+class View:
+    """The arrays are copies, which an attack may change. What is derived from them is computed once, on first use."""
+
+    honest: Floats
+    """(h, d): the honest agents' gradients, but for any that are not finite."""
+    own: Floats
+    """(f, d): what the attackers would have sent if they were honest."""
+    params: Floats
+    round: int
+    senders: Ints
+    """(h + f,): the agents behind `honest`, then those behind `own`."""
+    output_bias: range
+    """Where the last layer's bias lies in a gradient; for a table, the first state's logits."""
+    poisoned: Callable[..., Floats]
+    """`poisoned(random_actions=False, reward_scale=1.0)`: `own` as it would be from experience so altered."""
+    _rule: Callable[[Floats, Ints], Floats]
+    _defence: Callable[[Floats, Ints], Floats]
+    """The rule, with any stand-ins for the absent."""
+    _stream: tuple[int, str]
+    figures: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # A policy that an attack has blown up gives such gradients, and the server drops them.
+        (broken,) = np.nonzero(~np.isfinite(self.honest).all(axis=1))
+        if len(broken):
+            self.honest, self.senders = np.delete(self.honest, broken, axis=0), np.delete(self.senders, broken)
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return generator(*self._stream, self.round)
+
+    @cached_property
+    def finite_own(self) -> Floats:
+        """`own`, with zero for what is not finite."""
+        return np.where(np.isfinite(self.own), self.own, 0.0)
+
+    @property
+    def reference(self) -> Floats:
+        """The rows that the statistics describe: `honest`, or `own` if there is no honest report."""
+        return self.honest if len(self.honest) else self.finite_own
+
+    @cached_property
+    def mean(self) -> Floats:
+        mean: Floats = self.reference.mean(axis=0)
+        return mean
+
+    @cached_property
+    def offsets(self) -> Floats:
+        """Each row less the mean."""
+        return self.reference - self.mean
+
+    @cached_property
+    def deviation(self) -> Floats:
+        """The standard deviation of each coordinate."""
+        deviation: Floats = np.sqrt(np.square(self.offsets).mean(axis=0))
+        return deviation
+
+    @cached_property
+    def spread(self) -> float:
+        """The root mean square distance from the mean."""
+        return length(self.deviation)
+
+    @cached_property
+    def _as_received(self) -> tuple[Floats, Ints, Ints]:
+        """All rows in the order of their senders, those senders, and where the attackers' rows lie."""
+        order = self.senders.argsort()
+        return np.concatenate([self.honest, self.own])[order], self.senders[order], order.argsort()[len(self.honest) :]
+
+    def aggregate(self, matrix: ArrayLike) -> Floats:
+        """The server's rule on any rows, without advancing its state."""
+        rows = np.asarray(matrix, np.float64)
+        return self._rule(rows, np.arange(len(rows)))
+
+    def outcome(self, rows: ArrayLike) -> Floats:
+        """The aggregate that the server will get if the attackers send these finite rows, or all send this one."""
+        clean, senders, places = self._as_received
+        matrix = clean.copy()  # a rule may return one of its rows, which the next call must not overwrite
+        matrix[places] = rows
+        return self._defence(matrix, senders)
+
+    def log(self, name: str, value: float) -> None:
+        """Write to a column of metrics.csv."""
+        self.figures.update(logged(name, value))
 
 
 class Attack(Checked):
@@ -31,3 +125,25 @@ class Colluding(Attack):
 
     def rows(self, view: View) -> Floats:
         return np.tile(self.row(view), (len(view.own), 1))
+
+
+def dot(first: Floats, second: Floats) -> float:
+    return float(np.einsum("i,i", first, second))
+
+
+def length(vector: Floats) -> float:
+    return math.sqrt(np.square(vector).sum())
+
+
+def unit(vector: Floats) -> Floats:
+    """Zero stays zero."""
+    return vector / (length(vector) or 1.0)
+
+
+def squared_diameter(rows: Floats) -> float:
+    """The greatest squared distance between two rows, which must be centred or the terms cancel."""
+    squares, widest = np.square(rows).sum(axis=1), 0.0
+    for start in range(0, len(rows), _BLOCK):
+        products = np.einsum("ik,jk->ij", rows[start : start + _BLOCK], rows[start:])
+        widest = max(widest, (squares[start : start + _BLOCK, None] + squares[start:] - 2 * products).max())
+    return widest

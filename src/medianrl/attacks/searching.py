@@ -1,17 +1,55 @@
-"""Attacks that try rows on the server's rule A. μ is the honest mean."""
+"""The search for the displacement that does most harm."""
 
+import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from pydantic import Field
 
-from medianrl.arrays import Floats
-from medianrl.attacks.attack import Colluding
-from medianrl.attacks.geometry import dot, unit
-from medianrl.attacks.search import search
-from medianrl.attacks.view import View
-from medianrl.checking import Real, Whole
-from medianrl.errors import InputError
+from medianrl.attacks.attack import Attack, Colluding, View, dot, length, unit
+from medianrl.core.arrays import Floats, State
+from medianrl.core.errors import InputError
+from medianrl.options.parsing import Real, Whole
+
+_PER_DECADE = 5
+_REFINEMENTS = 10
+_GOLDEN = (3 - math.sqrt(5)) / 2
+
+
+def search(view: View, origin: Floats, direction: Floats, loss: Callable[[Floats], float]) -> tuple[float, Floats]:
+    """The least `loss` of the server's aggregate, and the row origin + t·unit(direction) that gives it.
+
+    t runs from 0.01 to 1,000 times the honest spread. If the honest mean is longer than the spread, t runs on to
+    1,000 times that length, so that agents who agree closely do not confine the attackers too.
+    """
+    direction, reach = unit(direction), max(view.spread, length(view.mean))
+
+    def row(power: float) -> Floats:
+        return origin + reach * math.pow(10, power) * direction
+
+    if not reach or not direction.any():
+        return loss(view.outcome(origin)), origin
+    lowest = math.log10(max(view.spread / reach, 1e-6)) - 2
+    value, power = _least(lambda power: loss(view.outcome(row(power))), lowest, 3.0)
+    return value, row(power)
+
+
+def _least(loss: Callable[[float], float], low: float, high: float) -> tuple[float, float]:
+    """A scan, then golden sections around its best point. That point only ever improves, so `loss` may jump."""
+    grid = np.linspace(low, high, math.ceil((high - low) * _PER_DECADE) + 1).tolist()
+    value, index = min((loss(point), index) for index, point in enumerate(grid))
+    near, best, far = grid[max(index - 1, 0)], grid[index], grid[min(index + 1, len(grid) - 1)]
+    for _ in range(_REFINEMENTS):
+        if abs(near - best) > abs(far - best) + 1e-9:  # the margin keeps rounding from choosing between equal sides
+            near, far = far, near
+        probe = best + _GOLDEN * (far - best)
+        if (found := loss(probe)) < value:
+            near, best, value = best, probe, found
+        else:
+            far = probe
+    return value, best
 
 
 class Adaptive(Colluding):
@@ -81,3 +119,31 @@ class Normalized(Colluding):
         narrower, turned = search(view, clean, -np.sign(view.mean), cosine)
         wider, scaled = search(view, np.zeros_like(clean), turned, cosine)
         return scaled if wider < narrower else turned
+
+
+class Undertow(Attack):
+    """μ - κg/‖g‖, where g is this round's honest gradient alone, with κ searched for the least ⟨A, g⟩.
+
+    Momentum makes μ a mean over many rounds. This undoes the newest of them, and leaves the server to follow
+    the stale rest, past the point where that was right.
+    """
+
+    momentum: Real = Field(0.9, ge=0, lt=1)
+    """The agents'."""
+
+    def __call__(self, view: View, state: State) -> tuple[Any, State]:
+        past = self.momentum * state.get("weight", np.zeros(()))
+        newest = view.mean + past * (view.mean - state.get("mean", 0.0))
+        row = search(view, view.mean, -newest, partial(dot, newest))[1]
+        return np.tile(row, (len(view.own), 1)), {"mean": view.mean, "weight": past + 1}
+
+
+class Erode(Colluding):
+    """μ - κu, where u is each parameter times its honest deviation, with κ searched for the least ⟨A, u⟩.
+
+    It pulls the weights back towards zero round after round, hardest where the honest reports disagree most.
+    """
+
+    def row(self, view: View) -> Floats:
+        learnt = view.params * view.deviation
+        return search(view, view.mean, -learnt, partial(dot, learnt))[1]

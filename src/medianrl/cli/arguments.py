@@ -3,8 +3,8 @@
 import argparse
 from typing import Any, NoReturn, get_args, get_origin
 
-from medianrl.checking import Checked
-from medianrl.errors import InputError, unknown_name
+from medianrl.core.errors import InputError, unknown_name
+from medianrl.options.parsing import Checked
 
 
 class Parser(argparse.ArgumentParser):

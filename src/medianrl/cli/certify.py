@@ -5,8 +5,8 @@ from typing import Any
 
 from medianrl.cli.arguments import Parser
 from medianrl.cli.stored import dated, declare_run, take_run
-from medianrl.config import Certification
-from medianrl.federation.fleet.options import FleetCertification, Listening
+from medianrl.options.commands import Certification
+from medianrl.options.fleet import FleetCertification, Listening
 
 
 def declare(parser: Parser) -> None:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from medianrl.cli.arguments import Parser
-from medianrl.env_check_options import EnvCheck
+from medianrl.options.commands import EnvCheck
 
 
 def declare(parser: Parser) -> None:
@@ -13,7 +13,7 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from medianrl.env_check import check_env
+    from medianrl.training.check import check_env
 
     findings = check_env(arguments.pop("env"), **arguments)
     return asdict(findings), str(findings)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from medianrl.cli.arguments import Parser
-from medianrl.federation.fleet.options import Enrolment
+from medianrl.options.fleet import Enrolment
 
 
 def declare(parser: Parser) -> None:
@@ -13,7 +13,7 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from medianrl.federation.fleet.enrolling import credentials
+    from medianrl.transport.grpc.enrolment import credentials
 
     made = credentials(**arguments)
     return asdict(made) | {"folder": str(made.folder)}, str(made)

@@ -4,7 +4,7 @@ from typing import Any
 
 from medianrl.cli.arguments import Parser
 from medianrl.cli.stored import dated, declare_run, take_run
-from medianrl.config import Evaluation
+from medianrl.options.commands import Evaluation
 
 _LINE = "mean return {mean:.5g} over {episodes:,} {kind} episodes (deviation {std:.3g}, {min:.5g} to {max:.5g})"
 

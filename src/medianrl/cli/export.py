@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import Field
 
-from medianrl.checking import Checked
 from medianrl.cli.arguments import Parser
 from medianrl.cli.stored import dated
-from medianrl.config import Folder
-from medianrl.errors import InputError
+from medianrl.core.errors import InputError
+from medianrl.options.parsing import Checked
+from medianrl.options.schema import Folder
 
 
 class Export(Checked):
@@ -26,8 +26,8 @@ def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
     if asked.onnx is None:
         raise InputError("onnx: name the file to write, as in --onnx policy.onnx")
 
-    from medianrl.runs.onnx_file import export_onnx
-    from medianrl.runs.policy_file import read_policy
+    from medianrl.storage.onnx_file import export_onnx
+    from medianrl.storage.policy_file import read_policy
 
     policy, saved = read_policy(folder)
     file = export_onnx(policy, asked.onnx, asked.overwrite)

@@ -4,11 +4,11 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from medianrl.cli.arguments import Parser
-from medianrl.config import Options
-from medianrl.federation.fleet.options import AGENT_OPTIONS, Joining
+from medianrl.options.fleet import AGENT_OPTIONS, Joining
+from medianrl.options.schema import Options
 
 if TYPE_CHECKING:
-    from medianrl.federation.fleet.joining import Membership
+    from medianrl.training.join import Membership
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -24,7 +24,7 @@ def declare(parser: Parser) -> None:
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
     from medianrl.cli.progress import compile_notice, notices, say
-    from medianrl.federation.fleet.joining import join
+    from medianrl.training.join import join
 
     next_line = 0.0
 

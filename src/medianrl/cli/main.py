@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any
 
 from medianrl import __version__
-from medianrl.errors import AgentFailure, InputError, unknown_name
+from medianrl.core.errors import AgentFailure, InputError, unknown_name
 
 # Each is a module here with `declare(parser)` and `execute(arguments) -> (data, text)`.
 COMMANDS = {

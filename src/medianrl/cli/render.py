@@ -5,7 +5,7 @@ from typing import Any
 
 from medianrl.cli.arguments import Parser
 from medianrl.cli.stored import dated, declare_run, take_run
-from medianrl.runs.render_options import Rendering
+from medianrl.options.commands import Rendering
 
 
 def declare(parser: Parser) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from medianrl.cli.arguments import Parser
 from medianrl.cli.sweep import COMPILING
-from medianrl.config import Reproduction
-from medianrl.runs.files import new_folder_name
+from medianrl.core.files import new_folder_name
+from medianrl.options.commands import Reproduction
 
 
 def declare(parser: Parser) -> None:

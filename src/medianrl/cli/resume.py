@@ -4,8 +4,9 @@ from typing import Any
 
 from medianrl.cli.arguments import Parser
 from medianrl.cli.train import watch
-from medianrl.config import Options, Resumption
-from medianrl.federation.fleet.options import Listening
+from medianrl.options.commands import Resumption
+from medianrl.options.fleet import Listening
+from medianrl.options.schema import Options
 
 
 def declare(parser: Parser) -> None:
@@ -18,6 +19,6 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from medianrl.training import resume
+    from medianrl.training.loop import resume
 
     return watch(lambda callback: resume(arguments.pop("run"), callback=callback, **arguments))

@@ -5,9 +5,9 @@ from typing import Any
 
 from medianrl.cli.arguments import Parser
 from medianrl.cli.train import watch
-from medianrl.config import Options
-from medianrl.federation.fleet.options import ALGORITHMS, SIMULATION_OPTIONS, Serving
-from medianrl.watching import exit_on_sigterm
+from medianrl.core.signals import exit_on_sigterm
+from medianrl.options.fleet import ALGORITHMS, SIMULATION_OPTIONS, Serving
+from medianrl.options.schema import Options
 
 _DESCRIPTIONS = {
     **dict.fromkeys(SIMULATION_OPTIONS, argparse.SUPPRESS),  # still read, to be refused with the reason
@@ -28,8 +28,8 @@ def declare(parser: Parser) -> None:
 
 @exit_on_sigterm()
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from medianrl.federation.fleet.serving import serve_run
-    from medianrl.runs.files import new_folder_name
+    from medianrl.core.files import new_folder_name
+    from medianrl.training.serve import serve_run
 
     file = arguments.pop("file", None)
     return watch(lambda callback: serve_run(file, arguments, callback, new_folder_name("serve")))

@@ -4,8 +4,8 @@ import shlex
 from typing import Any
 
 from medianrl.cli.arguments import Parser
-from medianrl.config import Options
-from medianrl.federation.fleet.options import SPACES_OPTIONS
+from medianrl.options.fleet import SPACES_OPTIONS
+from medianrl.options.schema import Options
 
 
 def declare(parser: Parser) -> None:
@@ -16,7 +16,7 @@ def declare(parser: Parser) -> None:
 
 
 def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    from medianrl.federation.fleet.spaces_file import write_spaces
+    from medianrl.storage.spaces_file import write_spaces
 
     path = str(write_spaces(**arguments))
     return {"file": path}, f"wrote {path}; on the server: medianrl serve --spaces {shlex.quote(path)}"

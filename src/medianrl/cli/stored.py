@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from medianrl.checking import Checked
 from medianrl.cli.arguments import Parser
-from medianrl.config import Options
+from medianrl.options.parsing import Checked
+from medianrl.options.schema import Options
 
 if TYPE_CHECKING:
-    from medianrl.runs.policy_file import Saved
-    from medianrl.runs.run import Run
+    from medianrl.storage.policy_file import Saved
+    from medianrl.training.run import Run
 
 Asked = TypeVar("Asked", bound=Checked)
 _CHANGES = ("env", "env_args", "agent_env_args", "horizon", "workers")
@@ -26,7 +26,7 @@ def take_run(arguments: dict[str, Any], model: type[Asked]) -> tuple["Run", "Sav
     folder, changes = arguments.pop("run"), {name: arguments.pop(name) for name in _CHANGES if name in arguments}
     trust, asked = arguments.pop("trust"), model.check(arguments)
 
-    from medianrl.runs.folder import read_run
+    from medianrl.training.run import read_run
 
     return *read_run(folder, changes, trust), asked
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from medianrl.cli.arguments import Parser
-from medianrl.config import Options
-from medianrl.errors import AgentFailure
+from medianrl.core.errors import AgentFailure
 from medianrl.experiments.design import read_design
 from medianrl.experiments.options import Sweeping
 from medianrl.experiments.results import FAILED, OUTDATED, PENDING, Sweep, cell_name, counted
+from medianrl.options.schema import Options
 
 if TYPE_CHECKING:
     from medianrl.experiments.sweep import SweepProgress

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from medianrl.cli.arguments import Parser
-from medianrl.config import Options
-from medianrl.sources import gather_options
-from medianrl.watching import exit_on_sigterm
+from medianrl.core.signals import exit_on_sigterm
+from medianrl.options.schema import Options
+from medianrl.storage.options_file import gather_options
 
 if TYPE_CHECKING:
-    from medianrl.runs.run import Run
-    from medianrl.training import Callback, RoundResult
+    from medianrl.training.loop import Callback, RoundResult
+    from medianrl.training.run import Run
 
 
 def declare(parser: Parser) -> None:
@@ -26,9 +26,9 @@ def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
     file, trust = arguments.pop("file", None), arguments.pop("trust")
     options = gather_options(file, arguments, trust)
 
-    from medianrl.planning import make_plan
-    from medianrl.runs.files import new_folder_name
-    from medianrl.training import start_plan
+    from medianrl.core.files import new_folder_name
+    from medianrl.training.loop import start_plan
+    from medianrl.training.plan import make_plan
 
     with make_plan(options.with_defaults(out=new_folder_name("train"))) as plan:
         return watch(lambda callback: start_plan(plan, callback))
@@ -37,7 +37,7 @@ def execute(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
 def watch(train: Callable[["Callback"], "Run"]) -> tuple[dict[str, Any], str]:
     """Train with progress on standard error."""
     from medianrl.cli.progress import compile_notice, notices, progress
-    from medianrl.runs.wording import summarise
+    from medianrl.training.summary import summarise
 
     show = None
 

@@ -1,8 +1,10 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -10,6 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core.cpu import CPUContext
 from numba.extending import overload, register_jitable
+from threadpoolctl import ThreadpoolController
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,6 +29,7 @@ _helpers = defaultdict[frozenset[str], dict[Any, Any]](dict)
 CPUContext.cached_internal_func = property(
     lambda context: _helpers[frozenset(getattr(context.fastmath, "flags", ()))], lambda context, _: None
 )
+_controller, _limiting = cache(ThreadpoolController), threading.Lock()
 
 
 @cache
@@ -66,3 +70,10 @@ def _compiled_sources() -> bytes:
     return hashlib.sha256(
         b"".join(source for source in sources if b"medianrl.engine" in source or b"numba" in source)
     ).digest()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """The limit holds for the whole process, so callers take turns."""
+    with _limiting, _controller().limit(limits=1, user_api="blas"):
+        yield

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from medianrl.arrays import Singles
+from medianrl.core.arrays import Singles
 from medianrl.engine.compiling import compiled_as, inlined
 from medianrl.engine.lanes import REALS, REGISTER, WIDTH, WORDS, LaneType, filled, spread
 

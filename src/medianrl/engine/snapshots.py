@@ -5,15 +5,19 @@ a helper or a global. And it finds a cached kernel by pickling what that was mad
 a script differs in each process. So copies are made anew after each change, and live here under lasting names.
 """
 
+import hashlib
 from collections import namedtuple
+from collections.abc import Iterator
+from enum import EnumType
 from functools import cache
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from medianrl.engine.compiling import compiled_as, inlined
-from medianrl.engine.fingerprint import fingerprint, is_library, names_in
+
+_LIBRARIES = {"math", "numba", "numpy", "scipy"}
 
 
 def snapshot(function: Any) -> Any:
@@ -74,3 +78,55 @@ def _copy(value: Any, names: tuple[str, ...], copies: dict[Any, Any]) -> Any:
             cell.cell_contents = _copy(original.cell_contents, names, copies)
     scope.update({name: _copy(scope[name], names, copies) for name in names if name in scope})
     return copies[key]
+
+
+def fingerprint(value: Any) -> bytes:
+    """A hash of functions' code, and of every function and constant that they reach."""
+    return hashlib.sha256(b"\0".join(_pieces(value, (), set()))).digest()
+
+
+def is_library(value: FunctionType | ModuleType) -> bool:
+    """Whether it is known by its name alone."""
+    scope = vars(value) if isinstance(value, ModuleType) else value.__globals__
+    home = str(scope.get("__name__"))
+    return home.startswith("medianrl.engine.") or home.partition(".")[0] in _LIBRARIES
+
+
+def _pieces(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator[bytes]:
+    """`names` are the attributes that the code in hand may take from a module or an object."""
+    value = getattr(value, "py_func", value)
+    reached: list[Any] = []
+    if isinstance(value, np.ndarray):
+        yield from (repr((value.dtype, value.shape)).encode(), value.tobytes())
+    elif isinstance(value, tuple):
+        reached = [type(value), len(value), *value]
+    elif isinstance(value, type):
+        yield repr((value, getattr(value, "_fields", ()), [*value] if isinstance(value, EnumType) else ())).encode()
+    elif isinstance(value, CodeType):
+        yield value.co_code
+        reached = [value.co_consts, value.co_names]
+    elif not isinstance(value, FunctionType | ModuleType):
+        yield repr(value).encode()
+    elif is_library(value):
+        yield value.__name__.encode()
+    elif isinstance(value, ModuleType):
+        if (value, names) not in seen:
+            seen.add((value, names))
+            reached = [vars(value)[name] for name in names if name in vars(value)]
+    elif value in seen:
+        yield value.__name__.encode()
+    else:
+        seen.add(value)
+        names = tuple(names_in(value.__code__))
+        reached = [value.__code__, value.__defaults__, value.__kwdefaults__]
+        reached += [cell.cell_contents for cell in value.__closure__ or ()]
+        reached += [value.__globals__[name] for name in names if name in value.__globals__]
+    for item in reached:
+        yield from _pieces(item, names, seen)
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from medianrl.core.spaces import Discrete
 from medianrl.engine.lanes import Lanes
 from medianrl.engine.noise import Noise, uniform
 from medianrl.envs.compiled import CompiledEnv, Rows
 from medianrl.envs.drawing import draw_cart
-from medianrl.spaces import Discrete
 
 
 class Constants(NamedTuple):

@@ -11,14 +11,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from medianrl.core.errors import InputError, unknown_name
+from medianrl.core.spaces import Box, Discrete, Layout
 from medianrl.engine.compiling import inlined
 from medianrl.engine.lanes import Lanes
 from medianrl.engine.snapshots import snapshot, with_lasting_type
 from medianrl.envs.stepping import InNumPy, OnLanes
 from medianrl.envs.task import Task
-from medianrl.errors import InputError, unknown_name
-from medianrl.observations import Layout
-from medianrl.spaces import Box, Discrete
 
 Rows = tuple[Lanes, ...]
 _FUNCTIONS = ("reset", "step", "observe")

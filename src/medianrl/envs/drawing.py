@@ -3,9 +3,8 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from medianrl.arrays import Floats
-from medianrl.errors import InputError
-from medianrl.plugins import cause
+from medianrl.core.arrays import Floats
+from medianrl.core.errors import InputError, cause
 
 if TYPE_CHECKING:
     from PIL.Image import Image

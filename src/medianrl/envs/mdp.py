@@ -1,19 +1,24 @@
 """A tabular Markov decision process, and its exact answers by dynamic programming."""
 
+import json
+from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from medianrl.arrays import Floats
-from medianrl.checking import Checked
-from medianrl.config import Discount, Horizon
-from medianrl.errors import InputError
+from medianrl.core.arrays import Floats
+from medianrl.core.errors import InputError, unknown_name
+from medianrl.core.files import read_text
+from medianrl.options.parsing import Checked
+from medianrl.options.schema import Discount, Horizon
 
 MOST_TRANSITIONS = 2**24  # float32 lanes can index no more
 _ROW_TOLERANCE = 1e-6
 _LARGEST_REWARD = 1e15
+_ARRAYS, _OPTIONAL = ("start", "transitions", "rewards"), ("gamma", "horizon")
 
 
 class _Timing(Checked):
@@ -147,3 +152,32 @@ def _refuse(name: str, array: Floats, faulty: Any, complaint: str) -> None:
     if faulty.any():
         place = np.unravel_index(faulty.argmax(), array.shape)
         raise InputError(f"{name}{''.join(f'[{index}]' for index in place)} {complaint.format(array[place])}")
+
+
+def read_mdp(path: Path) -> TabularMDP:
+    text = read_text(path, 32 * MOST_TRANSITIONS)
+    try:
+        fields = json.loads(text, object_pairs_hook=_without_repeats)
+        if not isinstance(fields, dict):
+            raise InputError(f"must hold an object with {', '.join(_ARRAYS)}")
+        for key in fields.keys() - {*_ARRAYS, *_OPTIONAL}:
+            raise InputError(unknown_name("key", key, _ARRAYS + _OPTIONAL))
+        if missing := [key for key in _ARRAYS if key not in fields]:
+            raise InputError(f"{missing[0]} is missing")
+        return TabularMDP(**fields)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise InputError(f"{key!r} is given {count} times")
+    return dict(pairs)
+
+
+def encode_mdp(mdp: TabularMDP) -> bytes:
+    fields = {key: getattr(mdp, key).tolist() for key in _ARRAYS} | {key: getattr(mdp, key) for key in _OPTIONAL}
+    return json.dumps(fields).encode()

@@ -1,24 +1,39 @@
 """Calling a compiled environment's functions from Python, in NumPy or compiled. Arrays are [row, episode]."""
 
-from collections.abc import Callable
+import linecache
+import re
+import traceback
+from collections.abc import Callable, Iterable
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numba
 import numpy as np
 
-from medianrl.arrays import Floats, Singles
+from medianrl.core.arrays import Floats, Singles
+from medianrl.core.errors import InputError, cause
 from medianrl.engine.compiling import kernel
-from medianrl.engine.fingerprint import fingerprint
 from medianrl.engine.lanes import WIDTH
 from medianrl.engine.memory import load_rows, round_up, store_rows
 from medianrl.engine.noise import noise_at, plain_noise
-from medianrl.envs.mistakes import fails_on_arrays, not_compilable
-from medianrl.errors import InputError
+from medianrl.engine.snapshots import fingerprint
 
 if TYPE_CHECKING:
     from medianrl.envs.compiled import CompiledEnv
 
 _RESET, _OBSERVE, _STEP = range(3)
+_LIBRARIES = tuple(Path(file).parent for file in (np.__file__, numba.__file__, Path(__file__).parent))
+_GENERAL = "docs/compiled.md lists what a compiled environment may use"
+_ADVICE = {
+    "truth value": "write np.where for if; &, | and ~ for and, or and not; np.minimum and np.maximum for min and max",
+    "Python scalars": "write np.sin for math.sin and so on, and leave out float() and int()",
+    "numpy boolean": "multiply a comparison by 1.0 before you subtract it",
+    "only integer scalar arrays|only valid indices|used as indices": "write lookup(table, index) for table[index]",
+    "positional argument": "write reset(constants, noise), step(state, action, constants, noise)"
+    " and observe(state, constants)",
+    "'tuple'|can't multiply sequence": "a state and an action are tuples, so take them apart, as in action[0]",
+}
 
 
 class _Values(np.ndarray[Any, Any]):
@@ -128,3 +143,29 @@ def _compile(
             store_rows(results[state_size:], lane, stride, (reward, ended))
 
     return kernel(run_one, mark)
+
+
+def fails_on_arrays(name: str, error: Exception) -> InputError:
+    places = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+    advice = next((advice for sign, advice in _ADVICE.items() if re.search(sign, str(error))), _GENERAL)
+    return InputError(f"env: {name} fails{_where(reversed(places))} ({cause(error).partition('. ')[0]}); {advice}")
+
+
+def not_compilable(error: Exception) -> InputError:
+    """From Numba's innermost complaint."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    places = [(file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', text)]
+    found = re.findall(r">>> (.*)|(Untyped global name.*|Unknown attribute.*|Use of unsupported.*|Cannot .*)", text)
+    call, other = found[-1] if found else ("", cause(error))
+    complaint = f"{call} is not supported" if call else other.partition(" from '")[0].replace("Module(<", "")
+    complaint = re.sub(r"Lanes\[16 x float32\]", "values", complaint)[:200]
+    return InputError(f"env: cannot be compiled{_where(places)} ({complaint}); {_GENERAL}")
+
+
+def _where(places: Iterable[tuple[str, int]]) -> str:
+    """The first place in the user's code."""
+    for file, line in places:
+        if not any(Path(file).absolute().resolve().is_relative_to(library.resolve()) for library in _LIBRARIES):
+            code = linecache.getline(file, line).strip()
+            return f" at {Path(file).name}:{line}" + f", `{code[:120]}`" * bool(code)
+    return ""

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from medianrl.arrays import Floats, Singles
+from medianrl.core.arrays import Floats, Singles
+from medianrl.core.errors import InputError
+from medianrl.core.spaces import Discrete
 from medianrl.engine.compiling import inlined
 from medianrl.engine.lanes import Lanes
 from medianrl.engine.memory import lookup
@@ -15,8 +17,6 @@ from medianrl.engine.noise import Noise, uniform
 from medianrl.envs.compiled import CompiledEnv, CompiledTask, Rows
 from medianrl.envs.drawing import draw_states
 from medianrl.envs.mdp import TabularMDP
-from medianrl.errors import InputError
-from medianrl.spaces import Discrete
 
 
 class Tables(NamedTuple):

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from medianrl.observations import Layout
-from medianrl.spaces import ActionSpace
+from medianrl.core.spaces import ActionSpace, Layout
 
 DEFAULT_HORIZON = 10_000
 """For an environment that declares no time limit."""

@@ -16,7 +16,7 @@ from rich.cells import cell_len
 from medianrl.experiments.facets import WORST, Matrix, Series, mark_notes, share
 from medianrl.experiments.scores import Score
 from medianrl.experiments.statistics import curve_band
-from medianrl.runs.figures import Figure
+from medianrl.training.figures import Figure
 
 # Labels are text, never mathematics. Publishers refuse Type 3 fonts.
 STYLE: Any = {

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, get_origin
 
 import numpy as np
 
-from medianrl.config import Options
-from medianrl.errors import InputError, unknown_name
+from medianrl.core.errors import InputError, unknown_name
 from medianrl.experiments.options import MOST_CELLS, MOST_RUNS, Sweeping
 from medianrl.experiments.results import RESERVED_COLUMNS, Label
-from medianrl.named import label
-from medianrl.runs.layout import in_run_folder
-from medianrl.sources import gather_options, read_toml
+from medianrl.options.plugins import label
+from medianrl.options.schema import Options
+from medianrl.storage.layout import in_run_folder
+from medianrl.storage.options_file import gather_options, read_toml
 
 _LONGEST_LABEL, _CONTROL = 100, r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
 

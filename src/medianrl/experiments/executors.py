@@ -7,11 +7,11 @@ from contextlib import closing, nullcontext
 
 import cloudpickle
 
+from medianrl.core.errors import cause
+from medianrl.core.pool import IN_POOL, CallFailed, Process
 from medianrl.experiments.grid import Trial, run_trial
 from medianrl.experiments.results import FAILED, Outcome
-from medianrl.federation.ray_pool import Lost, RayPool
-from medianrl.plugins import cause
-from medianrl.processes import IN_POOL, CallFailed, Process
+from medianrl.transport.ray import Lost, RayPool
 
 Finished = Generator[tuple[int, Outcome], None, None]
 """Each trial's index and outcome, in any order. Closing it stops the work."""

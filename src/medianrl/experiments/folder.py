@@ -15,11 +15,11 @@ from typing import IO, Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from medianrl.errors import InputError
+from medianrl.core.errors import InputError
+from medianrl.core.files import DRAFT, LOCK, claiming, locking, not_empty, reading, replacing, write_whole
 from medianrl.experiments.results import CURVE, DONE, FAILED, FORMAT, Cell, Listing, Outcome, Sweep, counted
 from medianrl.experiments.tables import write_csv
-from medianrl.runs.files import DRAFT, LOCK, claiming, locking, not_empty, reading, replacing, write_whole
-from medianrl.runs.metrics import Columns
+from medianrl.storage.history import Columns
 
 MANIFEST, JOURNAL, RESULTS, CURVES = "sweep.json", "outcomes.jsonl", "results.csv", "curves.csv"
 # While the sweep runs, its tables are rewritten at least this many seconds apart, in at most this share of the time.

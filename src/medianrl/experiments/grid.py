@@ -5,17 +5,15 @@ from typing import Any, NamedTuple
 
 from medianrl.aggregators.rules import Mean, build_rule
 from medianrl.aggregators.steps import Composed
-from medianrl.attacks.catalogue import build_attack
-from medianrl.config import Options
-from medianrl.defaults import idle_options
+from medianrl.attacks.adversary import build_attack
+from medianrl.core.errors import NotApplicable, cause
 from medianrl.envs.tabular import TabularTask
-from medianrl.errors import NotApplicable
 from medianrl.experiments.results import CURVE, DONE, FAILED, Outcome
-from medianrl.parcels import Packer, Parcel
-from medianrl.planning import make_plan
-from medianrl.plugins import cause
-from medianrl.runs.run import Run
-from medianrl.training import start_plan
+from medianrl.options.schema import Options
+from medianrl.training.loop import start_plan
+from medianrl.training.plan import idle_options, make_plan
+from medianrl.training.run import Run
+from medianrl.transport.parcel import Packer, Parcel
 
 
 class CheckedCell(NamedTuple):

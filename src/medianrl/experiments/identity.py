@@ -15,9 +15,9 @@ from typing import Any
 import cloudpickle
 
 from medianrl import __version__
+from medianrl.core.source_files import imported_sources, own_digest
 from medianrl.experiments.grid import CheckedCell
 from medianrl.experiments.options import Sweeping
-from medianrl.source_files import imported_sources, own_digest
 
 
 class Identities:

@@ -7,9 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from medianrl.checking import Checked, Real
-from medianrl.config import Episodes, Folder, Seed, Workers
-from medianrl.spelling import plain_value
+from medianrl.options.parsing import Checked, Real, plain_value
+from medianrl.options.schema import Episodes, Folder, Seed, Workers
 
 MOST_CELLS, MOST_SEEDS, MOST_RUNS = 10_000, 10_000, 100_000
 EVALUATION_EPISODES = 100

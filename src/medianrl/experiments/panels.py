@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from medianrl.config import Options
 from medianrl.experiments.published import AGGREGATORS, ATTACKS
 from medianrl.experiments.results import Outcome
 from medianrl.experiments.statistics import interquartile_mean
-from medianrl.runs.figures import Figure
+from medianrl.options.schema import Options
+from medianrl.training.figures import Figure
 
 # Colours that stay apart for colour-blind readers, and dashes for print.
 _STYLES = dict(zip(ATTACKS, [("#0072B2", "-"), ("#E69F00", "--"), ("#CC3311", "-.")], strict=True))

@@ -1,7 +1,7 @@
 """The experiment of Singh and Tali (ICMLA 2023): its set-up and results, and where ours differs."""
 
-from medianrl.config import Options
 from medianrl.experiments.options import EVALUATION_EPISODES
+from medianrl.options.schema import Options
 
 FEDERATION = {"agents": 10, "byzantine": 3, "attackers": "redrawn"}
 TASKS = {"CartPole-v1": {"env": "CartPole-v1"}, "CartPoleSwingUp-v0": {"preset": "swingup"}}

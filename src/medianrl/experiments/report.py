@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from medianrl.errors import InputError
+from medianrl.core.errors import InputError
+from medianrl.core.files import DRAFT, claiming, not_empty, write_whole
 from medianrl.experiments.facets import Matrix, Series, arrange
 from medianrl.experiments.folder import load_sweep
 from medianrl.experiments.latex import latex_tables
@@ -18,7 +19,6 @@ from medianrl.experiments.options import Reporting
 from medianrl.experiments.results import Sweep
 from medianrl.experiments.scores import score_cells
 from medianrl.experiments.tables import write_csv
-from medianrl.runs.files import DRAFT, claiming, not_empty, write_whole
 
 PAGE, _SUMMARY, _LIST = "index.html", "summary.csv", ".medianrl-report.json"
 MOST_DRAWN = 40
@@ -76,7 +76,7 @@ def _draw(sweep: Sweep, matrices: Sequence[Matrix], series: Sequence[Series], x_
 
     from medianrl.experiments import charts
     from medianrl.experiments.page import Tiles, render_page
-    from medianrl.runs.figures import warn_of_boxes
+    from medianrl.training.figures import warn_of_boxes
 
     files: dict[str, bytes] = {}
     boxes: set[str] = set()

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from medianrl import machine
-from medianrl.config import Options, Reproduction
-from medianrl.errors import AgentFailure
+from medianrl.core import machine
+from medianrl.core.errors import AgentFailure
+from medianrl.core.files import claim_folder, write_png, write_whole
 from medianrl.experiments import published
 from medianrl.experiments.design import read_design
 from medianrl.experiments.executors import in_processes
@@ -16,8 +16,9 @@ from medianrl.experiments.grid import CheckedCell, Trial, check_cell
 from medianrl.experiments.options import EVALUATION_EPISODES
 from medianrl.experiments.results import DONE, Outcome
 from medianrl.experiments.statistics import interquartile_mean
-from medianrl.parcels import Packer
-from medianrl.runs.files import claim_folder, write_png, write_whole
+from medianrl.options.commands import Reproduction
+from medianrl.options.schema import Options
+from medianrl.transport.parcel import Packer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

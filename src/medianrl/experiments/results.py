@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from medianrl.runs.metrics import Columns
+from medianrl.storage.history import Columns
 
 Label = str | int | float
 FORMAT = 2

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from medianrl.arrays import Floats
+from medianrl.core.arrays import Floats
 
 RESAMPLES = 5000
 _MOST_POINTS = 500

@@ -7,20 +7,21 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from medianrl import __version__, machine
-from medianrl.config import Options, foreign_options
-from medianrl.defaults import refuse_idle
-from medianrl.errors import InputError, NotApplicable
+from medianrl import __version__
+from medianrl.core import machine
+from medianrl.core.errors import InputError, NotApplicable
+from medianrl.core.pool import refuse_nesting
+from medianrl.core.signals import exit_on_sigterm
 from medianrl.experiments.design import Design, naming, options_set, read_design, shown
 from medianrl.experiments.executors import in_processes, on_ray
 from medianrl.experiments.folder import writing
 from medianrl.experiments.grid import CheckedCell, Trial, check_cell
 from medianrl.experiments.identity import Identities
 from medianrl.experiments.results import Axis, Cell, Label, Outcome, Sweep, cell_name
-from medianrl.federation.ray_connection import check_address
-from medianrl.parcels import Packer
-from medianrl.processes import refuse_nesting
-from medianrl.watching import exit_on_sigterm
+from medianrl.options.schema import Options, foreign_options
+from medianrl.training.plan import refuse_idle
+from medianrl.transport.parcel import Packer
+from medianrl.transport.ray import check_address
 
 
 class SweepProgress(NamedTuple):

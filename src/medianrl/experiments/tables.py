@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from medianrl.runs.files import replacing
+from medianrl.core.files import replacing
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 

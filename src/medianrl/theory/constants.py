@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from medianrl.errors import InputError, unknown_name
+from medianrl.core.errors import InputError, unknown_name
 
 _ESTIMATORS = ("reinforce", "gpomdp")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from medianrl.arrays import Floats
+from medianrl.core.arrays import Floats
 from medianrl.theory.safe_step import failure_rate
 
 

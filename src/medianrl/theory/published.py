@@ -6,7 +6,7 @@ length of the reports' median. docs/guarantees.md says what `algorithm = "certif
 
 import math
 
-from medianrl.errors import InputError
+from medianrl.core.errors import InputError
 from medianrl.theory.constants import Problem, Published
 from medianrl.theory.safe_step import guaranteed_gain, safe_step_size, widening
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import betaincinv
 
-from medianrl.arrays import Floats
+from medianrl.core.arrays import Floats
 from medianrl.theory.constants import Constants
 
 

@@ -1,1 +1,0 @@
-"""What an agent does: sample episodes, weigh their steps, and sum the scores into a gradient."""

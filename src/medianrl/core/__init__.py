@@ -1,0 +1,1 @@
+"""What every layer uses: array types, spaces, messages, random streams, errors, files and the worker pool."""

@@ -1,0 +1,206 @@
+"""The layout of an observation: how tuples, dicts and arrays become one row of numbers."""
+
+import math
+import reprlib
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from medianrl.core.arrays import Floats, Singles
+
+_LARGEST = float(np.finfo(np.float32).max)  # the policy runs in float32
+# Bounds this far apart stand for "unbounded", as float32's largest value often does.
+_WIDEST_RANGE = 1e18
+
+
+def numbers(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    """`value` as an array. It must have this very shape, since broadcasting or reshaping would hide a mistake."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths, not the shape {shape}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be numeric, not {reprlib.repr(value)}")
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, not {shape}")
+    return array
+
+
+@dataclass(frozen=True)
+class Part:
+    """An array within an observation."""
+
+    shape: tuple[int, ...]
+    path: tuple[str | int, ...] = ()
+    """The keys and indices that lead to it."""
+    counts: tuple[int, ...] = ()
+    """If its entries are categories, how many values each can take, counted from its entry in `starts`."""
+    starts: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def name(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    def within(self, observation: Any) -> Any:
+        try:
+            return reduce(getitem, self.path, observation)
+        except (LookupError, TypeError):
+            raise ValueError(f"{self.name} is missing from {reprlib.repr(observation)}") from None
+
+
+@dataclass(frozen=True)
+class Layout:
+    parts: tuple[Part, ...]
+
+    @staticmethod
+    def vector(size: int) -> "Layout":
+        return Layout((Part((size,)),))
+
+    @staticmethod
+    def category(count: int) -> "Layout":
+        return Layout((Part((), (), (count,), (0,)),))
+
+    @cached_property
+    def size(self) -> int:
+        """Numbers in a row."""
+        return sum(part.size for part in self.parts)
+
+    @cached_property
+    def width(self) -> int:
+        """The network's inputs: one for a real number, and one for each value of a category."""
+        return sum(sum(part.counts) or part.size for part in self.parts)
+
+    @cached_property
+    def inputs(self) -> Floats:
+        """Per input, its place in the row and the category that it stands for, which is NaN for a real number."""
+        pairs, place = [], 0
+        for part in self.parts:
+            if not part.counts:
+                pairs.append(np.column_stack([place + np.arange(part.size), np.full(part.size, np.nan)]))
+            for entry, (count, start) in enumerate(zip(part.counts, part.starts, strict=True)):
+                pairs.append(np.column_stack([np.full(count, place + entry), start + np.arange(count)]))
+            place += part.size
+        return np.concatenate(pairs, dtype=np.float64)
+
+    @cached_property
+    def reals(self) -> int:
+        return sum(part.size for part in self.parts if not part.counts)
+
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether an observation is its own row."""
+        return not self.parts[0].path and len(self.parts[0].shape) < 2
+
+    def flatten(self, observation: Any, batch: tuple[int, ...] = ()) -> Floats:
+        """The row of an observation, or the rows of a `batch` of them as a vector environment gives them."""
+        pieces = [
+            numbers(part.name, part.within(observation), batch + part.shape).reshape((*batch, part.size))
+            for part in self.parts
+        ]
+        return np.concatenate(pieces, axis=-1, dtype=np.float64)
+
+    def fault(self, rows: Floats) -> str | None:
+        """Why these rows are no observations, if they are not."""
+        if not (abs(rows) <= _LARGEST).all():
+            return "holds a NaN or an infinity"
+        place = 0
+        for part in self.parts:
+            if part.counts:
+                values = rows[..., place : place + part.size] - part.starts
+                if ((values < 0) | (values >= part.counts) | (values != values.round())).any():
+                    return "holds a value that its discrete space does not have"
+            place += part.size
+        return None
+
+
+class _Space:
+    def one_by_one(self, actions: NDArray[Any]) -> list[Any]:
+        """A batch from `to_env`, as the actions for single environments."""
+        return [actions[index, ...] for index in range(len(actions))]
+
+
+@dataclass(frozen=True)
+class Discrete(_Space):
+    """One of `count` whole numbers from `start` on."""
+
+    count: int
+    start: int = 0
+    size = 1
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return (self.count,)
+
+    def to_env(self, rows: Singles) -> NDArray[Any]:
+        return rows[:, 0].astype(np.int64) + self.start
+
+    def one_by_one(self, actions: NDArray[Any]) -> list[Any]:
+        return list(actions.tolist())
+
+
+@dataclass(frozen=True)
+class MultiDiscrete(_Space):
+    """An array of independent choices."""
+
+    counts: tuple[int, ...]
+    starts: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return len(self.counts)
+
+    def to_env(self, rows: Singles) -> NDArray[Any]:
+        return (rows.astype(np.int64) + self.starts).astype(self.dtype, order="C").reshape(-1, *self.shape)
+
+
+@dataclass(frozen=True)
+class Box(_Space):
+    """An array of numbers, each between its bounds. Without a `shape` it is a vector."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    shape: tuple[int, ...] | None = None
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        for name in ("low", "high"):
+            object.__setattr__(self, name, tuple(np.ravel(getattr(self, name)).astype(float).tolist()))
+        object.__setattr__(self, "shape", self.dimensions)
+
+    @property
+    def size(self) -> int:
+        return len(self.low)
+
+    @property
+    def dimensions(self) -> tuple[int, ...]:
+        return (self.size,) if self.shape is None else self.shape
+
+    def bounded(self, widest: float = _WIDEST_RANGE) -> NDArray[np.bool_]:
+        """Which components have a real range. Gymnasium writes an integer's missing bound as its type's limit."""
+        low, high = np.clip([self.low, self.high], -1e300, 1e300)
+        limit = np.iinfo(self.dtype).max - 2 if self.dtype.endswith(("int32", "int64")) else np.inf
+        return np.asarray((low < high) & (high - low <= widest) & (-limit < low) & (high < limit))
+
+    def units(self, widest: float = _WIDEST_RANGE) -> tuple[Floats, Floats]:
+        """Each component's centre and half-width. An unbounded one gets its allowed value nearest 0, and 1."""
+        (low, high), bounded = np.clip([self.low, self.high], -1e300, 1e300), self.bounded(widest)
+        return np.where(bounded, (low + high) / 2, np.clip(0, low, high)), np.where(bounded, (high - low) / 2, 1.0)
+
+    def to_env(self, rows: Singles) -> NDArray[Any]:
+        actions: NDArray[Any] = rows
+        if self.dtype != "float32":  # the kernel clipped to bounds that were rounded to float32
+            actions = np.clip(rows if self.dtype.startswith("float") else rows.round(), self.low, self.high)
+        return actions.astype(self.dtype, order="C").reshape(-1, *self.dimensions)
+
+
+ActionSpace = Discrete | MultiDiscrete | Box

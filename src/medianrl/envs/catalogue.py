@@ -1,0 +1,71 @@
+"""From the option `env` to a task."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from medianrl.core.errors import InputError, unknown_name
+from medianrl.envs.cartpole import CARTPOLE
+from medianrl.envs.compiled import CompiledEnv, compiled_task
+from medianrl.envs.mdp import TabularMDP, read_mdp
+from medianrl.envs.swingup import SWINGUP
+from medianrl.envs.tabular import MDPS, tabular_task
+from medianrl.envs.task import Task
+from medianrl.options.plugins import find_member, import_user_module, nothing_named, refuse_placeholders
+from medianrl.options.schema import Options
+
+BUILT_IN = {"CartPole-v1": CARTPOLE, "CartPoleSwingUp-v0": SWINGUP}
+# Set in worker processes. If importing the environment there started a run, its workers would start others.
+IN_WORKER = "MEDIANRL_WORKER"
+
+
+def open_task(options: Options) -> Task:
+    """The task, which the caller must close."""
+    if IN_WORKER in os.environ:
+        raise InputError('env: importing its module starts a run; put that under if __name__ == "__main__"')
+    refuse_placeholders(options, "env", "env_args", "agent_env_args")
+    env = find_env(options.env)
+    arguments = [options.env_args | own for own in options.agent_env_args or [{}]]
+    if options.agent_env_args and len(arguments) != options.agents:
+        raise InputError(f"agent_env_args: has {len(arguments)} entries for {options.agents} agents")
+    if isinstance(env, CompiledEnv | TabularMDP) and options.reward_bound is not None:
+        raise InputError("reward_bound: is for Gymnasium environments; a compiled one declares its own rewards")
+    if isinstance(env, CompiledEnv):
+        return compiled_task(env, arguments, options.horizon)
+    if isinstance(env, TabularMDP):
+        return tabular_task(env, arguments, options.given("gamma"), options.horizon)
+
+    from medianrl.envs.gym import gym_task  # Gymnasium is slow to import
+
+    single_instances = options.agents * options.one_instance
+    return gym_task(env, arguments, options.horizon, options.reward_bound, single_instances, options.workers)
+
+
+def find_env(given: Any) -> Any:
+    """A compiled environment, a tabular MDP, a Gymnasium registration or a factory."""
+    env = _by_name(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+    if isinstance(env, CompiledEnv | TabularMDP) or callable(env) or hasattr(env, "entry_point"):
+        return env
+    hint = "; give a function that makes it, such as a lambda" if hasattr(env, "step") else ""
+    raise InputError(f"env: must be a name, a factory, a CompiledEnv or a TabularMDP, not {type(env).__name__}{hint}")
+
+
+def _by_name(name: str) -> Any:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if name in MDPS:
+        return MDPS[name]()
+    if name.lower().endswith(".json"):
+        return read_mdp(Path(name).expanduser())
+    module, colon, member = name.rpartition(":")
+    home = import_user_module("env", module) if colon else None
+    if home and (found := find_member(home, member)) is not None:
+        return found
+
+    from gymnasium import registry
+
+    if member in registry:
+        return registry[member]
+    if home and member.isidentifier():
+        raise nothing_named("env", home, member)
+    raise InputError(f"env: {unknown_name('environment', member, [*BUILT_IN, *MDPS, *reversed(registry)])}")

@@ -1,0 +1,1 @@
+"""The agent's side: from a batch of experience to a report."""

@@ -1,0 +1,1 @@
+"""The options: their schema, presets, parsing, and loading the plug-ins that they name."""

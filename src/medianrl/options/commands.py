@@ -1,0 +1,71 @@
+"""The options of `check`, apart from its code so that `--help` is quick."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from medianrl.options.parsing import Checked, Real, Whole, as_numbers
+from medianrl.options.schema import Agents, Chance, Episodes, Folder, Horizon, Keywords, Seed, Workers
+
+
+class EnvCheck(Checked):
+    env_args: Keywords = Field({}, description="constants to change")
+    episodes: Whole = Field(256, ge=1, le=10_000, description="episodes to play, with random actions")
+    horizon: Horizon | None = Field(None, description="cap on an episode's steps (default: the environment's)")
+    seed: Seed = Field(0, description="decides the episodes")
+
+
+class Rendering(Checked):
+    greedy: bool = Field(False, description="take the likeliest action instead of sampling")
+    seed: Seed | None = Field(None, description="decides the episode (default: the run's seed)")
+    agent: Whole = Field(0, ge=0, description="play this agent's environment")
+    fps: Real | None = Field(None, ge=0.01, le=1e6, description="steps per second (default: the environment's)")
+    overwrite: bool = Field(False, description="replace the file if it exists")
+
+
+class Resumption(Checked):
+    rounds: Whole | None = Field(None, description="go on to this many rounds in all")
+    target_return: Real | None = Field(None, description="a new return to stop at")
+    budget: Whole | None = Field(None, description="certified: a new budget of episodes per agent")
+    workers: Workers | None = Field(None, description="cores to use (default: all)")
+    ray: str | None = Field(None, description="the address of a Ray cluster to run the agents on")
+    env: Any = Field(None, description="the environment, if the run was given a Python object")
+    env_args: Any = Field(None, description="likewise")
+    agent_env_args: Any = Field(None, description="likewise")
+    aggregator: Any = Field(None, description="likewise")
+    attack: Any = Field(None, description="likewise")
+
+
+class Evaluation(Checked):
+    episodes: Episodes = Field(100, description="fresh episodes to play; if the agents differ, for each")
+    greedy: bool = Field(False, description="take the likeliest action instead of sampling")
+    seed: Seed | None = Field(None, description="decides the episodes (default: the run's seed)")
+    agent: Whole | None = Field(None, ge=0, description="play only this agent's environment")
+
+
+class Certification(Checked):
+    episodes: Episodes = Field(1000, ge=2, description="fresh episodes for each evaluator")
+    delta: Chance = Field(0.05, description="the chance that the certificate is false")
+    agents: Agents | None = Field(None, description="evaluators (default: the run's agents)")
+    tolerate: Whole | None = Field(
+        None, ge=0, description="evaluators that may lie (default: the run's tolerate, or any minority)"
+    )
+    return_range: Annotated[tuple[Real, Real] | None, BeforeValidator(as_numbers)] = Field(
+        None, description="the least and the greatest possible return (default: the environment's, if it is known)"
+    )
+    against: Any = Field(None, description="bound the gain over this run's policy instead")
+    inequality: Literal["maurer-pontil", "hoeffding"] = Field(
+        "maurer-pontil", description="each evaluator's bound; hoeffding suits few or widely spread returns"
+    )
+    greedy: bool = Field(False, description="certify the greedy policy instead of the sampled one")
+    seed: Seed | None = Field(None, description="decides the episodes (default: the run's seed)")
+    byzantine: Whole = Field(0, ge=0, description="simulation: how many evaluators lie")
+    lie: Literal["up", "down", "silent"] = Field("up", description="simulation: what the liars report")
+
+
+class Reproduction(Checked):
+    env: Literal["both", "CartPole-v1", "CartPoleSwingUp-v0"] = Field("both", description="the tasks to run")
+    seeds: Whole = Field(10, ge=1, le=1000, description="runs per curve")
+    seed: Seed = Field(0, le=2**62, description="the first of the seeds")
+    workers: Workers | None = Field(None, description="runs at a time (default: all cores)")
+    out: Folder | None = Field(None, description="the results folder, new or empty (default: a new one under runs/)")

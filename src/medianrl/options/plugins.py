@@ -1,0 +1,158 @@
+"""Users' own code: finding it by name, and what it may keep and log."""
+
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from importlib import import_module, invalidate_caches
+from numbers import Real
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from medianrl.core.arrays import State
+from medianrl.core.errors import InputError, cause, unknown_name
+from medianrl.options.parsing import Checked, call_keywords
+from medianrl.options.schema import Options
+
+Piece = TypeVar("Piece", bound=Checked)
+
+
+def import_user_module(option: str, name: str) -> ModuleType:
+    """An installed module, or a file in the working folder. A run folder is data, and is never searched."""
+    name = name.removesuffix(".py")
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"{option}: {name!r} is no module's name; write module:name, for module.py in this folder")
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        raise InputError(f"{option}: {name} is the name of a module of Python's own; rename your file")
+    folder = Path.cwd()
+    for depth in range(1, name.count(".") + 2):
+        if (folder.joinpath(*name.split(".")[:depth]) / "run.json").exists():
+            raise InputError(f"{option}: {name} lies in a run folder, from which no code is imported")
+    if str(folder) not in sys.path and not (folder / "run.json").exists():
+        sys.path.append(str(folder))
+    invalidate_caches()
+    try:
+        return import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and error.code in (129, 143):  # a signal, and not the module's own exit
+            raise
+        raise InputError(f"{option}: cannot import {name}: {cause(error)}") from error
+
+
+def import_named(option: str, text: str) -> Any:
+    """The object that `module:name` stands for."""
+    module, _, name = text.partition(":")
+    home = import_user_module(option, module)
+    if (found := find_member(home, name)) is None:
+        raise nothing_named(option, home, name)
+    return found
+
+
+def find_member(module: ModuleType | None, name: str) -> Any:
+    """What the dotted `name` stands for in `module`, or None."""
+    return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+
+
+def nothing_named(option: str, module: ModuleType, name: str) -> InputError:
+    """With the file, since an installed module hides one of the same name in the working folder."""
+    file = getattr(module, "__file__", None) or "a folder"
+    return InputError(f"{option}: {module.__name__} has nothing named {name!r} (it was found as {file})")
+
+
+def required_arguments(function: Callable[..., Any]) -> int:
+    """How many positional arguments a call needs. A function with no signature is taken to need one."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return 1
+    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+
+
+def copy_state(owner: str, state: Any) -> State:
+    """A copy that the user's code cannot reach, in the form that a checkpoint gives back."""
+    if state is None:
+        return {}
+    if isinstance(state, Mapping) and all(isinstance(name, str) for name in state):
+        try:
+            arrays = {name: np.array(value, order="C") for name, value in state.items()}
+            if all(array.dtype.kind in "biuf" and array.itemsize <= 8 for array in arrays.values()):
+                return arrays
+        except ValueError:
+            pass
+    raise InputError(f"{owner}: its state must be a dict from names to numbers or numeric arrays")
+
+
+def logged(name: Any, value: Any) -> dict[str, float]:
+    """A figure for a column of metrics.csv. Its name is an identifier, which no spreadsheet takes for a formula."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
+        raise InputError(f"log: a column's name is up to 64 letters, digits and underscores, not {name!r}")
+    if not isinstance(value, Real | np.bool_ | np.ndarray) or np.asarray(value).ndim:
+        raise InputError(f"log: {name} must be one number, not {type(value).__name__}")
+    return {name: float(value)}
+
+
+def build_named(option: str, given: Any, known: Mapping[str, type[Piece]]) -> Any:
+    """One of the `known` pieces, or else the user's callable. A class is made anew on each call."""
+    keywords: dict[str, Any] = {}
+    if isinstance(given, str):
+        name, bracket, rest = given.partition("(")
+        name = name.strip()
+        if name not in known and ":" not in name:
+            raise InputError(f"{option}: {unknown_name('name', name, known)}")
+        try:
+            if (parsed := call_keywords(bracket + rest) if bracket else {}) is None:
+                raise InputError(f"write parameters as (key=value, ...) with plain values, not {bracket + rest!r}")
+            keywords = parsed
+            if name in known:
+                return known[name].check(keywords, "parameter")
+        except InputError as error:
+            raise InputError(f"{option} {name}: {error}") from None
+        given = import_named(option, name)
+    is_class = inspect.isclass(given)
+    if callable(given) and not is_class and not keywords:
+        return given
+    try:
+        signature = inspect.signature(given)
+        (signature.bind if is_class else signature.bind_partial)(**keywords)
+    except TypeError as error:
+        raise InputError(f"{option} {label(given)}: {error}") from None
+    piece = given(**keywords) if is_class else partial(given, **keywords)
+    if not callable(piece) and not isinstance(piece, tuple(known.values())):
+        raise InputError(f"{option} {label(given)}: the class needs a __call__ method")
+    return piece
+
+
+def label(piece: Any) -> str:
+    """How a name or a user's object is written down."""
+    if isinstance(piece, str | os.PathLike):
+        return str(piece)
+    if isinstance(piece, partial):
+        return label(piece.func)
+    named = piece if hasattr(piece, "__qualname__") else type(piece)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def importable(piece: Any) -> bool:
+    """Whether another process could find `piece` by its label."""
+    module, _, name = label(piece).partition(":")
+    return module != "__main__" and find_member(sys.modules.get(module), name) is piece
+
+
+_UNSTORED = "<python object>"
+
+
+def refuse_placeholders(options: Options, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        tables = value if name == "agent_env_args" else [value] if name == "env_args" else []
+        held = any(isinstance(item, str) and item == _UNSTORED for table in tables for item in table.values())
+        if held or (isinstance(value, str) and value.startswith("<")):
+            raise InputError(
+                f"{name}: the run was given a Python object or a spaces file, which is not stored;"
+                f" give it again, as {name}=... in Python or as --{name.replace('_', '-')}"
+            )

@@ -1,0 +1,180 @@
+"""Every option, declared once for Python, TOML files and the command line."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from medianrl.options.parsing import Checked, Real, Whole, as_keyword_list, as_keywords, as_list, as_numbers, as_path
+
+MOST_EPISODES = 10_000_000
+Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
+Workers = Annotated[Whole, Field(ge=1, le=1024)]
+Agents = Annotated[Whole, Field(ge=1, le=1_000_000)]
+Episodes = Annotated[Whole, Field(ge=1, le=MOST_EPISODES)]
+Discount = Annotated[Real, Field(ge=0, le=1)]
+Horizon = Annotated[Whole, Field(ge=1, le=10_000_000)]
+Chance = Annotated[Real, Field(ge=1e-100, lt=1)]
+Positive = Annotated[Real, Field(gt=0, le=1e30)]
+Folder = Annotated[Path, BeforeValidator(as_path)]
+Keywords = Annotated[dict[str, Any], BeforeValidator(as_keywords)]
+
+_STEPPING = ("optimizer", "step_size", "schedule")
+_OWN_OPTIONS = {
+    "gm-fedreinforce": (*_STEPPING, "max_kl", "stand_ins"),
+    "certified": ("constants", "delta", "budget"),
+    "fedpg-br": (*_STEPPING, "server_episodes", "importance", "ratio_limit"),
+    "byzpg": (*_STEPPING, "server_episodes", "importance", "refresh"),
+    "ensemble": (*_STEPPING, "groups"),
+}
+
+
+def foreign_options(algorithm: str) -> dict[str, str]:
+    """The options that `algorithm` does not read, each with the first algorithm that does."""
+    owners = {name: owner for owner, names in reversed(_OWN_OPTIONS.items()) for name in names}
+    return {name: owner for name, owner in owners.items() if name not in _OWN_OPTIONS[algorithm]}
+
+
+class Options(Checked):
+    env: Any = Field(
+        "CartPole-v1", description="a built-in task, a Gymnasium id, module:factory, or a tabular MDP's .json file"
+    )
+    env_args: Keywords = Field({}, description="the environment's keyword arguments, or a compiled task's constants")
+    agent_env_args: Annotated[tuple[Keywords, ...], BeforeValidator(as_keyword_list)] = Field(
+        (), description="further env_args for each agent in turn, such as 'gravity=9,force=12' gravity=11"
+    )
+    one_instance: bool = Field(False, description="give each agent exactly one instance of a Gymnasium environment")
+    reward_bound: Positive | None = Field(
+        None, description="for certificates: no reward of the Gymnasium environment is larger in size"
+    )
+    preset: str | None = Field(None, description="a named set of options; anything given overrides it")
+    agents: Agents = Field(10, description="size of the federation")
+    episodes: Episodes = Field(32, description="whole episodes per agent per round")
+    rounds: Whole = Field(100, ge=1, le=10_000_000, description="rounds of training")
+    target_return: Real | None = Field(None, description="stop after the first round whose return reaches this")
+    gamma: Discount = Field(0.99, description="discount")
+    horizon: Horizon | None = Field(
+        None, description="cap on an episode's steps (default: the environment's, or 10,000)"
+    )
+
+    hidden: Annotated[tuple[Annotated[Whole, Field(ge=1, le=65_536)], ...], BeforeValidator(as_numbers)] = Field(
+        (16, 16), max_length=100, description="widths of the hidden tanh layers; none is a linear policy"
+    )
+    init: Any = Field(None, description="start from this run folder or .safetensors file")
+    exploration: Positive | None = Field(
+        None, description="the first policy's noise: a Gaussian's deviation, or a softmax's temperature"
+    )
+    scale_observations: bool | None = Field(
+        None, description="learn each observation's mean and deviation (default: on)"
+    )
+    scaling: Literal["total", "within"] = Field(
+        "total", description="whether an observation's deviation counts the differences between agents too"
+    )
+    observation_clip: Positive | None = Field(
+        None, description="bound on observations, after scaling (default: 10 if scaled, 1 if certified, else none)"
+    )
+
+    algorithm: Literal["gm-fedreinforce", "certified", "fedpg-br", "byzpg", "ensemble"] = Field(
+        "gm-fedreinforce", description="what the server does with the reports"
+    )
+    estimator: Literal["standardised", "reinforce", "gpomdp", "per-episode"] = Field(
+        "standardised", description="how agents weigh their steps"
+    )
+    baseline: bool = Field(True, description="subtract the mean of the agent's other episodes")
+    momentum: Real = Field(0.9, ge=0, lt=1, description="the share of its last report that an agent keeps in the next")
+    critic: Whole = Field(
+        0, ge=0, le=1024, description="features of a learnt baseline that each agent keeps, such as 128"
+    )
+    trace: Discount = Field(1.0, description="with a critic: 1 trusts the rewards seen, less trusts the critic more")
+    step_bonus: Real = Field(0.0, description="added to every step's reward for learning, never to reported returns")
+    optimizer: Literal["rmsprop", "shampoo", "adam", "sgd"] = Field("rmsprop", description="how the server steps")
+    step_size: Real | None = Field(
+        None, gt=0, description="the first round's step size (default: by the policy's width; 0.01 for 16)"
+    )
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        "linear", description="how the step size falls towards zero"
+    )
+    max_kl: Real | None = Field(
+        None, ge=0, description="how far a step may change the actions; 0 is no bound (default: 0, or 0.002 after init)"
+    )
+
+    constants: Literal["sharp", "published"] = Field("sharp", description="certified: the theorem's constants")
+    delta: Chance = Field(0.05, description="certified: the chance that any guarantee of the run fails")
+    budget: Whole | None = Field(
+        None, ge=1, le=10**15, description="certified: most episodes per agent (default: by agents and horizon)"
+    )
+    server_episodes: Episodes = Field(4, description="fedpg-br, byzpg: the server's own episodes for each of its steps")
+    importance: Literal["episode", "step"] = Field(
+        "episode", description="fedpg-br, byzpg: one importance weight for each episode, or for each step"
+    )
+    ratio_limit: Real = Field(
+        0.0, ge=0, description="fedpg-br: end a round's steps once the mean weight is this far from 1; 0 never does"
+    )
+    refresh: Real = Field(0.2, ge=0.001, le=1, description="byzpg: the chance that a step asks the agents again")
+    groups: Whole = Field(5, ge=1, le=1000, description="ensemble: the groups of agents, which train a policy each")
+
+    aggregator: Any = Field(
+        "geometric-median", description="a rule such as mean, krum or 'multi-krum(keep=5)', or your own module:name"
+    )
+    pre_aggregation: Annotated[tuple[str, ...], BeforeValidator(as_list)] = Field(
+        (), max_length=10, description="nearest-neighbour-mixing, bucketing or adaptive-clipping, run before the rule"
+    )
+    tolerate: Whole | None = Field(
+        None, ge=0, description="liars that the server prepares for (default: the most that the aggregator allows)"
+    )
+    quorum: Whole | None = Field(
+        None,
+        ge=1,
+        description="fewest valid reports for a step (default: a majority; without stand_ins, also 2 x tolerate + 1)",
+    )
+    stand_ins: bool | None = Field(
+        None, description="count the absent as votes for no step (default: on for the geometric median)"
+    )
+
+    byzantine: Whole = Field(0, ge=0, description="simulation: how many agents attack")
+    attack: Any = Field(
+        "sign-flip", description="an attack such as gaussian, alie or 'sign-flip(scale=5)', or your own module:name"
+    )
+    attackers: Literal["fixed", "redrawn"] = Field(
+        "fixed", description="simulation: the last agents attack, or a new draw each round"
+    )
+
+    seed: Seed = Field(0, description="decides every random draw")
+    workers: Workers | None = Field(None, description="cores to use; they never change the result (default: all)")
+    ray: str | None = Field(None, description="the address of a Ray cluster to run the agents on")
+    out: Folder | None = Field(None, description="the run folder, new or empty (default: a new one under runs/)")
+    tensorboard: bool = Field(False, description="also log to the run folder's tensorboard/")
+
+    _direct: frozenset[str] = frozenset()
+    """The options that the user gave directly: not through a preset, a stored run or a sweep."""
+
+    @field_validator("aggregator", "attack")
+    @classmethod
+    def _name_or_callable(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and isinstance(given.get("name"), str):
+            parameters = ", ".join(f"{key}={value!r}" for key, value in given.items() if key != "name")
+            return f"{given['name']}({parameters})" if parameters else given["name"]
+        if isinstance(given, str) or callable(given):
+            return given
+        raise ValueError("must be a name, a table with a name and parameters, or a callable")
+
+    def direct(self) -> frozenset[str]:
+        return self._direct
+
+    def with_direct(self, names: Iterable[str]) -> Self:
+        marked = self.model_copy()
+        marked._direct = frozenset(names)
+        return marked
+
+    def without(self, names: Iterable[str]) -> "Options":
+        """As if those options had not been given."""
+        return self.model_construct(**{name: getattr(self, name) for name in self.model_fields_set.difference(names)})
+
+    def given(self, name: str) -> Any:
+        """The option's value, or None if it was left to its default."""
+        return getattr(self, name) if name in self.model_fields_set else None
+
+    def with_defaults(self, **values: Any) -> Self:
+        """Fill in those of `values` that were not given."""
+        return self.model_copy(update={name: value for name, value in values.items() if self.given(name) is None})

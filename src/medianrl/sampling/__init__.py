@@ -1,0 +1,1 @@
+"""Playing a policy in an environment, to collect batches of experience."""

@@ -1,0 +1,231 @@
+"""Environments that play one episode each, side by side.
+
+Nothing starts a second episode before all have finished, so short episodes are no likelier to count than long ones.
+"""
+
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from medianrl.core.arrays import Floats, Ints
+from medianrl.core.errors import cause
+from medianrl.core.spaces import numbers
+from medianrl.engine.noise import advanced, episode_keys
+from medianrl.envs.gym import GymTask, close_env, exits_as_errors
+from medianrl.envs.task import Task
+from medianrl.models.mlp import Actor, open_actor
+from medianrl.models.tape import Differentiator, find_places
+from medianrl.sampling.sampler import Job, Played
+
+_RETURNS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
+WAVE = 16
+_MOST_INSTANCES = 128
+
+
+def _returned(method: str, result: Any) -> Any:
+    names, is_sequence = _RETURNS[method], isinstance(result, tuple) or (method == "step" and isinstance(result, list))
+    if not is_sequence or len(result) != len(names):
+        found = f"{len(result)} values" if is_sequence else type(result).__name__
+        raise TypeError(f"{method} must return ({', '.join(names)}), not {found}")
+    return result
+
+
+def _read_step(task: Task, result: Any, batch: tuple[int, ...]) -> list[Any]:
+    """The rows, the rewards and the two flags, or an error that names the mistake."""
+    rows = task.observations.flatten(_returned("step", result)[0], batch)
+    return [rows, *(numbers(_RETURNS["step"][place], result[place], batch) for place in (1, 2, 3))]
+
+
+class Instances:
+    """Up to `width` plain environments, made when they are first needed. A finished one is not stepped."""
+
+    def __init__(self, task: Task, first: Any, make: Callable[[], Any], width: int) -> None:
+        self._task, self._envs, self._make, self.width = task, [first], make, width
+        self._row_shape = task.observations.parts[0].shape if task.observations.is_flat else None
+
+    def reset(self, seeds: list[int], rows: Floats) -> None:
+        while len(self._envs) < len(seeds):
+            self._envs.append(self._make())
+        for lane, (env, seed) in enumerate(zip(self._envs, seeds, strict=False)):
+            rows[lane] = self._task.observations.flatten(_returned("reset", env.reset(seed=seed))[0])
+
+    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats) -> list[int]:
+        """Write the observations and `rewards[lane, 0]` of the `live` lanes, and return those that go on."""
+        envs, flatten, shape, going = self._envs, self._task.observations.flatten, self._row_shape, []
+        actions = self._task.actions.one_by_one(actions)
+        for lane in live:
+            result = envs[lane].step(actions[lane])
+            try:  # the full checks are slow, so they run only to explain an error
+                seen, reward, terminated, truncated, _ = result
+                is_row = getattr(seen, "shape", False) == shape or (shape == () and type(seen) is int)
+                rows[lane] = seen if is_row else flatten(seen)
+                rewards[lane] = reward + 0  # NumPy would take None and text
+                if not (ended := terminated or truncated):
+                    going.append(lane)
+                elif isinstance(ended, dict | str):
+                    raise TypeError
+            except (TypeError, ValueError):
+                _read_step(self._task, result, ())
+                raise
+        return going
+
+    def close(self) -> None:
+        for env in self._envs:
+            close_env(env)
+
+
+class Vector:
+    """A vector environment, in any autoreset mode. What its members do after their first episode is ignored."""
+
+    def __init__(self, task: Task, env: Any) -> None:
+        self._task, self._env, self.width = task, env, int(env.num_envs)
+        self._dtype = env.single_action_space.dtype
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._needs_reset = mode in (AutoresetMode.DISABLED, AutoresetMode.DISABLED.value)
+
+    def reset(self, seeds: list[int], rows: Floats) -> None:
+        seen, _ = _returned("reset", self._env.reset(seed=seeds[0]))
+        rows[:] = self._task.observations.flatten(seen, (self.width,))[: len(rows)]
+
+    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats) -> list[int]:
+        if len(actions) < self.width:
+            actions = actions[np.arange(self.width) % len(actions)]
+        result = self._env.step(actions.astype(self._dtype, copy=False))
+        seen, earned, terminated, truncated = _read_step(self._task, result, (self.width,))
+        lanes, ended = np.array(live), np.logical_or(terminated, truncated)
+        rows[lanes], rewards[lanes, 0] = seen[lanes], earned[lanes]
+        if self._needs_reset and ended.any():
+            self._env.reset(options={"reset_mask": ended})
+        return list(lanes[~ended[lanes]].tolist())
+
+    def close(self) -> None:
+        close_env(self._env)
+
+
+class Wave(NamedTuple):
+    """Episodes that were played side by side."""
+
+    lengths: Ints
+    rewards: Floats
+    """[step, episode], zero after an episode's end."""
+    observations: Floats
+    """[step, episode, number]; no steps unless the job has an estimator."""
+    failure: str | None = None
+    cut: bool = False
+    """Whether the horizon ended an episode that would have gone on."""
+
+
+def failed(count: int, failure: str) -> Wave:
+    return Wave(np.zeros(count, np.int64), np.zeros((0, count)), np.zeros((0, count, 0)), failure)
+
+
+def _located(error: Exception) -> str:
+    """No traceback is shown, so say where it was raised, unless that was in this package."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
+    return cause(error) + ("" if ours else f" ({Path(frame.filename).name}, line {frame.lineno})")
+
+
+class Player:
+    """Owns environments, and serves one thread. Given an `instance`, it uses that alone, and leaves it open."""
+
+    def __init__(self, task: GymTask, stopping: threading.Event, instance: Any = None) -> None:
+        self._task, self._stopping, self._instance = task, stopping, instance
+        self._batches: dict[tuple[int, int], Instances | Vector] = {}
+
+    def play(self, job: Job, agent: int, first: int, count: int) -> list[Wave]:
+        """The waves up to the first that fails."""
+        keys, waves, done = episode_keys(job.stream, agent, first, count), [], 0
+        name = agent % len(self._task.settings), count if self._task.make_vector else 0
+        while done < count and not self._stopping.is_set():
+            try:
+                batch = self._batches[name] = self._batches.get(name) or self._new_batch(*name)
+            except Exception as error:
+                return [failed(count, _located(error))]
+            waves.append(self._play_wave(job, batch, keys[:, done : done + batch.width]))
+            done += batch.width
+            if waves[-1].failure:
+                if self._instance is None:  # it may be broken for good
+                    self._batches.pop(name).close()
+                break
+        return waves
+
+    def _new_batch(self, agent: int, count: int) -> Instances | Vector:
+        task = self._task
+        if task.make_vector:
+            return Vector(task, task.make_vector(num_envs=count, **task.settings[agent]))
+        make = partial(task.make, **task.settings[agent])
+        env = make() if self._instance is None else self._instance
+        width = min(WAVE, max(_MOST_INSTANCES // len(task.settings), 1)) if self._instance is None else 1
+        return Vector(task, env) if isinstance(env, VectorEnv) else Instances(task, env, make, width)
+
+    def _play_wave(self, job: Job, batch: Instances | Vector, keys: Any) -> Wave:
+        task, count = self._task, keys.shape[1]
+        actor, rows = open_actor(job.network, keys, job.mode), np.zeros((count, task.observations.size))
+        live, lengths, seen, failure = list(range(count)), np.zeros(count, np.int64), [], None
+        earned: list[Floats] = []
+        try:
+            with exits_as_errors():
+                batch.reset((keys[1] >> 1).tolist(), rows)
+                # No action is taken on an observation that is not finite.
+                while live and len(earned) < task.horizon and actor.act(rows, 2 * len(earned)):
+                    if self._stopping.is_set():
+                        raise CancelledError
+                    if job.estimator:
+                        seen.append(rows.copy())
+                    rewards = np.zeros((count, 1))
+                    going = batch.step(task.actions.to_env(actor.actions), live, rows, rewards)
+                    earned.append(rewards)
+                    if len(going) < len(live):
+                        lengths[live], live = len(earned), going
+        except Exception as error:
+            failure = _located(error)
+        lengths[live] = len(earned)
+        wave = Wave(lengths, np.reshape(earned, (-1, count)), np.reshape(seen, (-1, *rows.shape)))
+        return wave._replace(failure=failure or self._fault(wave, rows), cut=bool(live))
+
+    def _fault(self, wave: Wave, last_rows: Floats) -> str | None:
+        if fault := self._task.observations.fault(last_rows) or self._task.observations.fault(wave.observations):
+            return f"an observation {fault}"
+        if not (abs(wave.rewards) < 1e38).all():
+            return "a reward is a NaN or an infinity"
+        return None
+
+    def close(self) -> None:
+        while self._batches and self._instance is None:
+            self._batches.popitem()[1].close()
+
+
+def replay(job: Job, groups: Ints, waves: list[Wave]) -> Played:
+    lengths = np.concatenate([wave.lengths for wave in waves])
+    if failure := next((wave.failure for wave in waves if wave.failure), None):
+        return Played(groups, np.zeros(len(lengths)), lengths, np.empty((1, 0)), failure)
+    # Added step by step, so that the bits do not depend on the waves' widths.
+    returns = np.concatenate([wave.rewards.cumsum(axis=0)[-1] for wave in waves])
+    if not job.estimator:
+        return Played(groups, returns, lengths, np.empty((1, 0)))
+
+    live, columns, width = find_places(lengths)
+    rows = np.zeros((width, waves[0].observations.shape[2]))
+    rewards, first = np.zeros(live.shape), 0
+    for wave in waves:
+        own = np.s_[: len(wave.rewards), first : first + len(wave.lengths)]
+        rows[columns[own][live[own]]], rewards[own] = wave.observations[live[own]], wave.rewards
+        first += len(wave.lengths)
+    keys, (times, episodes) = np.zeros((2, len(rows)), np.uint32), live.nonzero()
+    keys[:, columns[live]] = advanced(episode_keys(job.stream, *groups[0])[:, episodes], 2 * times)
+
+    actor = Actor(job.network, keys, job.mode)
+    actor.act(rows)
+    sums = Differentiator(job.network.rows, *live.shape).sums(job, groups, actor.tape, rewards, lengths)
+    if job.measured:  # the tape's float32 would blur a reading that is far from zero
+        offsets, moments = rows[columns[live]] - rows[0], sums[0, len(job.network.weights) :][: 2 * job.measured]
+        moments[0::2], moments[1::2] = rows[0] + offsets.mean(axis=0), len(offsets) * offsets.var(axis=0)
+    return Played(groups, returns, lengths, sums)

@@ -1,0 +1,149 @@
+"""What the server saw of each agent in each round, and which agents look faulty."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from medianrl.aggregators.rule import Aggregate
+from medianrl.aggregators.rules import distances
+from medianrl.algorithms.defence import Admitted
+from medianrl.core.arrays import Singles
+
+HEADER = ("round", "agent", "return", "distance", "weight", "dropped")
+# Honest agents' distances stay within this factor of the usual one, give or take so many standard errors.
+_ODD_FACTOR, _ERRORS, _FEWEST_ROUNDS, _OFTEN = 1.6, 1.25, 10, 0.1
+
+
+class AgentRows(NamedTuple):
+    figures: Singles
+    """[agent, (return, distance, weight)]; NaN where there is none."""
+    dropped: dict[int, str]
+
+
+def judge(reports: Admitted, aggregate: Aggregate | None, agents: int) -> AgentRows:
+    figures = np.full((agents, 3), math.nan, np.float32)
+    with np.errstate(all="ignore"):
+        figures[reports.agents, 0] = reports.returns
+        if aggregate:
+            figures[reports.agents, 1] = distances(reports.gradients, aggregate.vector)
+            if aggregate.weights is not None:
+                figures[:, 2] = 0
+                figures[reports.agents, 2] = aggregate.weights
+    return AgentRows(figures, reports.dropped)
+
+
+class AgentLog:
+    """Its arrays are [round, agent]."""
+
+    def __init__(self, agents: int) -> None:
+        self._agents, self._figures, self._codes, self._reasons = agents, array("f"), array("I"), {"": 0}
+        self.momentum = 0.0
+        """The agents', which makes neighbouring rounds repeat each other's evidence."""
+
+    def __len__(self) -> int:
+        return len(self._codes) // self._agents
+
+    def append(self, rows: AgentRows) -> None:
+        codes = array("I", [0]) * self._agents
+        for agent, reason in rows.dropped.items():
+            codes[agent] = self._reasons.setdefault(reason, len(self._reasons))
+        self._figures.frombytes(rows.figures.tobytes())
+        self._codes.extend(codes)
+
+    def truncate(self, rounds: int) -> None:
+        del self._figures[3 * rounds * self._agents :], self._codes[rounds * self._agents :]
+
+    def rows(self, first: int = 0) -> Iterator[tuple[Any, ...]]:
+        """Those of agents.csv, after the `first` rounds."""
+        reasons = list(self._reasons)
+        for index in range(first * self._agents, len(self._codes)):
+            figures = (f"{value:.5g}" for value in self._figures[3 * index : 3 * index + 3])
+            yield index // self._agents + 1, index % self._agents, *figures, reasons[self._codes[index]]
+
+    def _column(self, index: int) -> Singles:
+        return np.array(self._figures[index::3], np.float32).reshape(-1, self._agents)
+
+    @property
+    def returns(self) -> Singles:
+        """The mean return that the agent claimed."""
+        return self._column(0)
+
+    @property
+    def distance(self) -> Singles:
+        """From its gradient to the aggregate."""
+        return self._column(1)
+
+    @property
+    def weight(self) -> Singles:
+        """Its share in the aggregate; NaN if the rule cannot tell."""
+        return self._column(2)
+
+    @property
+    def dropped(self) -> NDArray[Any]:
+        """Why its report was dropped, or an empty string."""
+        return np.array(list(self._reasons), object)[np.array(self._codes, np.intp)].reshape(-1, self._agents)
+
+    @property
+    def relative_distance(self) -> Singles:
+        """As a multiple of the round's median distance. NaN in a round where that is 0."""
+        distance = self.distance
+        with np.errstate(all="ignore"):
+            typical = _median(distance.T)[:, None]
+            return np.where(typical > 0, distance / typical, np.float32("nan"))
+
+    def suspects(self) -> dict[int, str]:
+        """The agents that look faulty, each with the evidence. It is a hint: a careful liar can look honest."""
+        dropped, odd, found = self.dropped, self._odd_distances(), {}
+        for agent in range(self._agents):
+            notes, reasons = [], Counter(filter(None, dropped[:, agent]))
+            if reasons.total() > _OFTEN * len(self):
+                notes.append(f"dropped in {reasons.total()} of {len(self)} rounds ({reasons.most_common(1)[0][0]})")
+            if agent in odd:
+                notes.append(f"{odd[agent]:.3g} times the usual distance from the aggregate")
+            if notes:
+                found[agent] = "; ".join(notes)
+        return found
+
+    def _odd_distances(self) -> dict[int, float]:
+        """The agents whose mean log distance exceeds the usual one by more than chance explains.
+
+        Liars can put the aggregate on themselves and on an agent of their choice. So nearness proves nothing, and the
+        usual distance is that of the next nearest agent, however many are absent.
+        """
+        liars, distance = (self._agents - 1) // 2, self.distance.astype(float)
+        usual = np.sort(distance, axis=1)[:, min(liars + 1, self._agents - 1)]  # NaNs sort last
+        usual[~((usual > 0) & (usual < np.inf))] = np.nan
+        relative = distance / usual[:, None]
+        (agents,) = np.nonzero((~np.isnan(relative)).sum(axis=0) >= _FEWEST_ROUNDS)
+        if len(agents) < liars + 2:
+            return {}
+        # Once a task is solved, gradients fade and their order freezes. Such rounds count for little.
+        weights = np.minimum(usual / np.nanquantile(usual, 0.9), 1)[:, None]
+        logs = np.log(relative[:, agents].clip(0.1, 10))
+
+        def mean(values: Any) -> Any:
+            counted = np.where(np.isnan(values), 0, weights[-len(values) :])
+            return np.nansum(counted * values, axis=0) / np.maximum(counted.sum(axis=0), 1e-300)
+
+        def typical(values: Any) -> Any:
+            return np.sort(values)[liars + 1]
+
+        # The standard error of a mean of an autoregression that forgets the share `fresh` in each round.
+        levels, change = mean(logs), typical(mean(np.diff(logs, axis=0) ** 2)) / 2
+        variance = typical(mean((logs - levels) ** 2))
+        fresh = min(change / variance if change and variance else 1, 1 - self.momentum)
+        independent = max(np.nansum(weights) * fresh / (2 - fresh), 1)
+        margin = math.log(_ODD_FACTOR) + _ERRORS * math.sqrt(change / fresh / independent)
+        far, sizes = levels > typical(levels) + margin, np.exp(mean(np.log(relative[:, agents].clip(1e-6, 1e6))))
+        return dict(zip(agents[far].tolist(), sizes[far].tolist(), strict=True))
+
+
+def _median(values: Singles) -> Singles:
+    """Of each column, without its NaNs. The upper one, so that a minority of copies is never the standard."""
+    padded = np.sort(np.vstack([values, np.full(values.shape[1], np.nan, np.float32)]), axis=0)  # NaNs sort last
+    return np.take_along_axis(padded, (~np.isnan(values)).sum(axis=0, keepdims=True) // 2, axis=0)[0]  # type: ignore[no-any-return]

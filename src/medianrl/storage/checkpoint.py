@@ -1,0 +1,72 @@
+"""All that a run carries from one round to the next."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from medianrl.algorithms.base import ServerState
+from medianrl.core.arrays import State, join_states, state_of
+from medianrl.core.errors import InputError
+from medianrl.core.files import reading
+from medianrl.models.mlp import Architecture
+from medianrl.models.model import Policy
+from medianrl.storage.layout import CHECKPOINT
+from medianrl.storage.policy_file import checkpoint_policy, encode_tensors, read_tensors
+
+
+class Tally(NamedTuple):
+    episodes: int
+    """Per agent."""
+    steps: int
+    seconds: float
+    dropped: dict[str, int]
+    """Reports, by reason."""
+    at_target: bool = False
+
+
+class Progress(NamedTuple):
+    """Never changed in place, so an interrupt always finds a whole one."""
+
+    server: ServerState
+    agents: State
+    attack: State
+    tally: Tally
+
+    @staticmethod
+    def start(server: ServerState) -> "Progress":
+        return Progress(server, {}, {}, Tally(0, 0, 0.0, {}))
+
+    @property
+    def rounds_done(self) -> int:
+        return self.server.round - 1
+
+
+def encode_checkpoint(architecture: Architecture, progress: Progress) -> bytes:
+    server = progress.server
+    states = {"policy": {"params": server.params, "scaling": server.scaling}, "memory": server.memory}
+    states |= {"rule": server.rule, "moments": server.moments, "agents": progress.agents, "attack": progress.attack}
+    tensors = {name: np.asarray(array, order="C") for name, array in join_states(states).items()}
+    # The file sorts its tensors, and a user's code may depend on the order of its state.
+    facts = {"architecture": asdict(architecture), "round": server.round, "tally": progress.tally._asdict()}
+    facts["order"] = list(tensors)
+    return encode_tensors(tensors, facts)
+
+
+def read_checkpoint(folder: Path) -> tuple[Policy, Progress]:
+    try:
+        return _read(folder)
+    except InputError as error:
+        raise InputError(f"{error}; a new run can still start from its policy, with init") from None
+
+
+def _read(folder: Path) -> tuple[Policy, Progress]:
+    tensors, facts = read_tensors(folder / CHECKPOINT)
+    with reading(folder / CHECKPOINT):
+        state = partial(state_of, {name: tensors[name] for name in facts["order"]})
+        params, scaling = state("policy").values()
+        server = ServerState(facts["round"], params, scaling, state("memory"), state("rule"), state("moments"))
+        progress = Progress(server, state("agents"), state("attack"), Tally(**facts["tally"]))
+        return checkpoint_policy(tensors, facts), progress

@@ -1,0 +1,34 @@
+"""What the files of format 1 left unsaid. Each file states its own format, so a folder may hold both."""
+
+from typing import Any
+
+from medianrl.options.schema import foreign_options
+
+# Options that came later, with the values under which a stored run keeps the recipe that it began with.
+IMPLIED_OPTIONS: dict[str, Any] = {
+    "importance": "episode",
+    "ratio_limit": 0.0,
+    "scaling": "within",
+    "stand_ins": False,
+    "max_kl": 0.0,
+}
+# An action's bounds that were farther apart counted as none.
+_WIDEST_RANGE = 2e6
+
+
+def upgrade_options(stored: dict[str, Any]) -> dict[str, Any]:
+    unread = foreign_options(stored["algorithm"])
+    return {name: value for name, value in IMPLIED_OPTIONS.items() if name not in unread} | stored
+
+
+def upgrade_architecture(stored: dict[str, Any]) -> dict[str, Any]:
+    """From the `architecture` of a policy or a checkpoint to today's."""
+    from medianrl.core.spaces import Box  # NumPy is slow to import
+
+    upgraded, actions = dict(stored), stored["actions"]
+    in_units = upgraded.pop("unit_actions")
+    if "low" in actions:
+        upgraded["action_units"] = (
+            [each.tolist() for each in Box(**actions).units(_WIDEST_RANGE)] if in_units else [[0], [1]]
+        )
+    return upgraded

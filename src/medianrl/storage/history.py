@@ -1,0 +1,126 @@
+"""A run's figures, one row per round."""
+
+import csv
+import math
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from medianrl.core.files import reading
+from medianrl.storage.agent_log import HEADER, AgentLog, AgentRows
+from medianrl.storage.layout import AGENTS, METRICS
+
+if TYPE_CHECKING:
+    pass
+
+Row = Mapping[str, float]
+Columns = dict[str, NDArray[Any]]
+
+
+class Metrics:
+    """Grows by eight bytes a figure. A column whose first value is an int holds ints. A missing figure is NaN."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, array[Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self._columns.get("round", ()))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def append(self, row: Row) -> None:
+        rows = len(self)
+        for name, value in row.items():
+            if name not in self._columns:
+                self._columns[name] = (
+                    array("q") if isinstance(value, int) and not rows else array("d", [math.nan] * rows)
+                )
+        for name, column in self._columns.items():
+            column.append(row.get(name, math.nan))
+
+    def truncate(self, rows: int) -> None:
+        for column in self._columns.values():
+            del column[rows:]
+
+    def rows(self, first: int = 0) -> Iterator[tuple[float, ...]]:
+        return zip(*(column[first:] for column in self._columns.values()), strict=True)
+
+    def columns(self) -> Columns:
+        return {name: np.array(column) for name, column in self._columns.items()}
+
+
+class History:
+    def __init__(self, agents: int) -> None:
+        self.metrics, self.agents = Metrics(), AgentLog(agents)
+
+    def append(self, metrics: Row, agents: AgentRows) -> None:
+        self.metrics.append(metrics)
+        self.agents.append(agents)
+
+    def truncate(self, rounds: int) -> None:
+        self.metrics.truncate(rounds)
+        self.agents.truncate(rounds)
+
+    def log(self) -> AgentLog:
+        return self.agents
+
+
+def read_metrics(path: Path, rounds: int | None = None) -> Metrics:
+    metrics = Metrics()
+    for row in islice(_rows(path, ["round"]), rounds):
+        if int(row["round"]) != len(metrics) + 1:
+            raise ValueError(f"round {len(metrics) + 1} is missing")
+        metrics.append({name: int(text) if text.isdigit() else float(text) for name, text in row.items()})
+    return metrics
+
+
+def read_agent_log(path: Path, agents: int, rounds: int | None = None) -> AgentLog:
+    log, rows = AgentLog(agents), _rows(path, HEADER)
+    while len(log) != rounds and len(batch := list(islice(rows, agents))) == agents:
+        if any((int(row["round"]), int(row["agent"])) != (len(log) + 1, agent) for agent, row in enumerate(batch)):
+            raise ValueError(f"it does not have {agents} agents in round {len(log) + 1}")
+        figures = np.array([[float(row[name]) for name in HEADER[2:5]] for row in batch], np.float32)
+        log.append(AgentRows(figures, {agent: row["dropped"] for agent, row in enumerate(batch) if row["dropped"]}))
+    return log
+
+
+def _rows(path: Path, needed: Iterable[str]) -> Iterator[dict[str, str]]:
+    """A line without its end is still being written, or was cut short."""
+    with path.open(encoding="utf-8-sig", newline="") as stream:
+        rows = csv.reader(line for line in stream if line.endswith(("\n", "\r")))
+        header = next(rows, [])
+        if header and not (set(needed) <= set(header) and all(name.isidentifier() for name in header)):
+            raise ValueError("its first line is not the run's column names, with only commas between them")
+        for row in filter(None, rows):
+            if len(row) != len(header) or "\0" in "".join(row):
+                raise ValueError(f"line {rows.line_num} is damaged")
+            yield dict(zip(header, row, strict=True))
+
+
+def load_history(folder: Path, agents: int, rounds: int) -> History:
+    """The first `rounds` rounds. A killed run may have logged more than its checkpoint holds."""
+    history = History(agents)
+    with reading(folder / METRICS):
+        history.metrics = read_metrics(folder / METRICS, rounds)
+        _check_length(len(history.metrics), rounds)
+    history.agents = _load_agent_log(folder, agents, rounds, rounds)
+    return history
+
+
+def _load_agent_log(folder: Path, agents: int, most: int | None, least: int) -> AgentLog:
+    with reading(folder / AGENTS):
+        log = read_agent_log(folder / AGENTS, agents, most)
+        _check_length(len(log), least)
+    return log
+
+
+def _check_length(found: int, rounds: int) -> None:
+    if found < rounds:
+        raise ValueError(f"it has {found} rounds, and the checkpoint {rounds}")

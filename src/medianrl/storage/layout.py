@@ -1,0 +1,59 @@
+"""The names in a run folder, and its format's version. docs/runs.md describes them."""
+
+import json
+from pathlib import Path
+
+from medianrl import __version__
+from medianrl.core.errors import InputError
+from medianrl.core.files import LOCK as LOCK
+from medianrl.core.files import reading
+from medianrl.options.parsing import Checked
+
+FORMAT = 2
+MANIFEST, OPTIONS, MDP = "run.json", "options.toml", "mdp.json"
+POLICY, CHECKPOINT = "policy.safetensors", "checkpoint.safetensors"
+METRICS, AGENTS, CURVE, AGENTS_PICTURE = "metrics.csv", "agents.csv", "curve.png", "agents.png"
+BOARD, FLEET, SPACES = "tensorboard", "fleet.toml", "spaces.json"
+STARTING = ".starting"
+
+
+class Manifest(Checked):
+    format: int
+    medianrl: str
+    stopped: str | None = None
+    dropped: dict[str, int]
+
+
+def encode_manifest(dropped: dict[str, int], stopped: str | None) -> bytes:
+    fields = {"format": FORMAT, "medianrl": __version__, "stopped": stopped, "dropped": dropped}
+    return (json.dumps(fields, indent=2) + "\n").encode()
+
+
+def seal_toml(content: bytes) -> bytes:
+    """With a first line and a last, a file that was cut anywhere can be told from a whole one."""
+    return b"format = %d\n%b\n[end]\n" % (FORMAT, content)
+
+
+def in_run_folder(file: Path) -> bool:
+    """Whether a run wrote it there, as one of the files that a user may also name."""
+    return file.name in (OPTIONS, FLEET, POLICY) and (file.parent / MANIFEST).exists()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).is_file():
+        if (folder / STARTING).exists():
+            raise InputError(f"{folder}: the run ended before its first checkpoint; start it again, in the same folder")
+        raise InputError(f"{folder}: " + (f"not a run folder (no {MANIFEST})" if folder.exists() else "no such folder"))
+    with reading(folder / MANIFEST):
+        fields = dict(json.loads((folder / MANIFEST).read_text("utf-8-sig")))
+        version = int(fields["format"])
+    check_format(folder, version)
+    with reading(folder / MANIFEST):
+        for name in Manifest.model_fields.keys() - fields.keys():
+            raise ValueError(f"{name} is missing")
+        return Manifest.check(fields, "key")
+
+
+def check_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise InputError(f"{path}: has format {version} and this medianrl reads up to {FORMAT}; upgrade medianrl")

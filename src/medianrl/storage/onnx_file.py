@@ -1,0 +1,146 @@
+"""A policy as an ONNX model, from the environment's observations to the actions that it accepts."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from medianrl import __version__
+from medianrl.core.errors import InputError, require
+from medianrl.core.files import write_new
+from medianrl.core.spaces import Box, Discrete, MultiDiscrete, Part
+from medianrl.models.model import Policy
+
+# Those of ONNX 1.8. Left alone, the library would stamp its own, which runtimes older than itself refuse.
+OPSET, IR_VERSION = 13, 7
+_MOST_BYTES = 2_000_000_000  # protobuf's limit
+# In deviations. Beyond this, float32 rounds a reading by over a tenth of its deviation.
+_FAR_FROM_ZERO = 1e6
+
+
+class _Graph:
+    """Values are known by their names. Every input and output has a leading batch dimension."""
+
+    def __init__(self) -> None:
+        self._onnx = require("onnx", "onnx")
+        self._parts: dict[str, list[Any]] = {"nodes": [], "inputs": [], "outputs": [], "initializer": []}
+        self._bytes = 0
+
+    def input(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> str:
+        while any(name == taken.name for taken in self._parts["inputs"]):  # the key "a.b" beside "b" within "a"
+            name += "_"
+        self._declare("inputs", name, shape, dtype)
+        return name
+
+    def output(self, name: str, value: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> None:
+        self._declare("outputs", name, shape, dtype)
+        self._parts["nodes"].append(
+            self._onnx.helper.make_node("Identity", [self.cast(self.reshape(value, shape), dtype)], [name])
+        )
+
+    def constant(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
+        with np.errstate(over="ignore"):
+            array, name = np.asarray(values, dtype), f"constant{len(self._parts['initializer'])}"
+        self._bytes += array.nbytes
+        if self._bytes > _MOST_BYTES:
+            raise InputError("onnx: the policy is too large for an ONNX file, which holds 2 GB")
+        self._parts["initializer"].append(self._onnx.numpy_helper.from_array(array, name))
+        return name
+
+    def apply(self, operator: str, *operands: str, **attributes: Any) -> str:
+        name = f"{operator}{len(self._parts['nodes'])}"
+        self._parts["nodes"].append(self._onnx.helper.make_node(operator, operands, [name], **attributes))
+        return name
+
+    def cast(self, value: str, dtype: DTypeLike) -> str:
+        return self.apply("Cast", value, to=self._type(dtype))
+
+    def reshape(self, value: str, shape: tuple[int, ...]) -> str:
+        return self.apply("Reshape", value, self.constant([-1, *shape], np.int64))
+
+    def clip(self, value: str, low: ArrayLike, high: ArrayLike, dtype: DTypeLike = np.float32) -> str:
+        """ONNX's own Clip takes only one pair of bounds."""
+        return self.apply("Min", self.apply("Max", value, self.constant(low, dtype)), self.constant(high, dtype))
+
+    def encode(self) -> bytes:
+        helper = self._onnx.helper
+        model = helper.make_model(
+            helper.make_graph(name="policy", **self._parts),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=IR_VERSION,
+            producer_name="medianrl",
+            producer_version=__version__,
+        )
+        return bytes(model.SerializeToString())
+
+    def _declare(self, side: str, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        self._parts[side].append(self._onnx.helper.make_tensor_value_info(name, self._type(dtype), ["batch", *shape]))
+
+    def _type(self, dtype: DTypeLike) -> Any:
+        return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def export_onnx(policy: Policy, file: str | os.PathLike[str], overwrite: bool = False) -> Path:
+    graph, architecture = _Graph(), policy.architecture
+    if architecture.members > 1:
+        raise InputError("export: an ensemble's vote has no ONNX form; only single policies are exported")
+    parts, tensors = architecture.observations.parts, architecture.tensors(policy.params)
+    scalings = np.split(policy.scaling, np.cumsum([part.size for part in parts])[:-1], axis=1)
+    encoded = [_encode(graph, part, scaling, architecture.clip) for part, scaling in zip(parts, scalings, strict=True)]
+    x = graph.apply("Concat", *encoded, axis=1)
+    for layer in range(len(architecture.hidden) + 1):
+        x = graph.apply("Tanh", x) if layer else x
+        x = graph.apply("MatMul", x, graph.constant(tensors[f"layer{layer}.weight"]))
+        if architecture.biased:
+            x = graph.apply("Add", x, graph.constant(tensors[f"layer{layer}.bias"]))
+    if isinstance(architecture.actions, Box):
+        centre, unit = np.array(architecture.action_units)
+        mean = graph.apply("Add", graph.apply("Mul", x, graph.constant(unit)), graph.constant(centre))
+        _gaussian(graph, architecture.actions, mean, unit * np.exp(tensors["log_std"]))
+    else:
+        _softmax(graph, architecture.actions, x)
+    return write_new("onnx", file, graph.encode(), overwrite)
+
+
+def _encode(graph: _Graph, part: Part, scaling: Any, clip: float | None) -> str:
+    """A new input, as the network takes it: one-hot, or scaled and clipped."""
+    name = ".".join(map(str, ("observation", *part.path)))
+    real = np.float64 if (abs(scaling[0]) > _FAR_FROM_ZERO * scaling[1]).any() else np.float32
+    x = graph.reshape(graph.input(name, part.shape, np.int64 if part.counts else real), (part.size,))
+    if part.counts:
+        entries = np.repeat(np.arange(part.size), part.counts)
+        values = np.concatenate([start + np.arange(n) for start, n in zip(part.starts, part.counts, strict=True)])
+        x = graph.apply("Gather", x, graph.constant(entries, np.int64), axis=1)
+        return graph.cast(graph.apply("Equal", x, graph.constant(values, np.int64)), np.float32)
+    x = graph.cast(graph.apply("Sub", x, graph.constant(scaling[0], real)), np.float32)
+    x = graph.apply("Mul", x, graph.constant(1 / scaling[1]))
+    return x if clip is None else graph.clip(x, -clip, clip)
+
+
+def _gaussian(graph: _Graph, box: Box, mean: str, deviation: ArrayLike) -> None:
+    action = graph.clip(mean, box.low, box.high)
+    if box.dtype != "float32":  # as in Box.to_env
+        action = graph.cast(action if box.dtype.startswith("float") else graph.apply("Round", action), np.float64)
+        action = graph.clip(action, box.low, box.high, np.float64)
+    graph.output("action", action, box.dimensions, box.dtype)
+    graph.output("mean", mean, box.dimensions)
+    graph.output(
+        "deviation", graph.apply("Expand", graph.constant(deviation), graph.apply("Shape", mean)), box.dimensions
+    )
+
+
+def _softmax(graph: _Graph, space: Discrete | MultiDiscrete, logits: str) -> None:
+    if isinstance(space, Discrete):
+        space = MultiDiscrete(space.counts, (space.start,), (), "int64")
+    # Each component gets a row as long as the longest, padded with choices that have no chance.
+    counts, choices = np.array(space.counts)[:, None], np.arange(max(space.counts))
+    places = counts.cumsum(axis=0) - counts + np.minimum(choices, counts - 1)
+    logits = graph.apply("Gather", logits, graph.constant(places, np.int64), axis=1)
+    logits = graph.apply("Add", logits, graph.constant(np.where(choices < counts, 0, -np.inf)))
+    action = graph.apply(
+        "Add", graph.apply("ArgMax", logits, axis=2, keepdims=0), graph.constant(space.starts, np.int64)
+    )
+    graph.output("action", action, space.shape, space.dtype)
+    graph.output("probabilities", graph.apply("Softmax", logits, axis=2), (*space.shape, len(choices)))

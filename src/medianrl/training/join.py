@@ -1,0 +1,73 @@
+"""An agent of a fleet."""
+
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from medianrl.core.errors import InputError, require_grpc, unknown_name
+from medianrl.core.signals import exit_on_sigterm
+from medianrl.models.model import Policy
+from medianrl.options.fleet import AGENT_OPTIONS, Joining
+from medianrl.options.schema import Options
+from medianrl.training.watch import asks_to_stop, check_callback
+from medianrl.transport.grpc.agent import Member, checked_attack, longest_call
+
+
+@dataclass(frozen=True)
+class Membership:
+    """What `join` returns, and what its callback gets after each report."""
+
+    agent: int
+    reports: int = 0
+    round: int = 0
+    """Of the latest report."""
+    mean_return: float = float("nan")
+    """Of that report's episodes."""
+    policy: Policy | None = None
+    """The server's latest: the trained one, if this agent was idle when the run ended."""
+    finished: bool = False
+    """Whether the server has said that it is done."""
+
+
+@exit_on_sigterm()
+def join(
+    address: str,
+    *,
+    callback: Callable[[Membership], object] | None = None,
+    stop: threading.Event | None = None,
+    **options: Any,
+) -> Membership:
+    """Work for the server at HOST:PORT until it is done, `stop` is set or `callback` returns True.
+
+    It takes `credentials`, `env`, and the other options in docs/fleet.md. It may run on any thread.
+    """
+    require_grpc()
+    from medianrl.transport.grpc.certificates import load_identity
+    from medianrl.transport.grpc.client import Link
+
+    check_callback(callback)
+    for name in options.keys() - {*AGENT_OPTIONS, *Joining.model_fields}:
+        raise InputError(unknown_name("option", name, [*AGENT_OPTIONS, *Joining.model_fields]))
+    own = Options.check({name: options.pop(name, None) for name in AGENT_OPTIONS} | {"agents": 1})
+    joining = Joining.check(options | {"address": address})
+    if joining.attack is not None:
+        joining = joining.model_copy(update={"attack": checked_attack(joining.attack)})
+    identity = load_identity(joining.credentials, "agent")
+    latest, leaving = Membership(int(identity.name.removeprefix("agent-"))), threading.Event()
+
+    def on_report(round: int, mean_return: float) -> None:
+        nonlocal latest
+        latest = Membership(latest.agent, latest.reports + 1, round, mean_return, member.policy)
+        if callback and asks_to_stop(callback(latest)):
+            leaving.set()
+
+    def stopping() -> bool:
+        return leaving.is_set() or bool(stop and stop.is_set())
+
+    link = Link(joining.address, identity, longest_call(joining.memory), joining.patience, stopping)
+    with closing(Member(latest.agent, own, joining, on_report)) as member:
+        while (finished := link.attend(member)) and joining.stay:
+            member.conclude()
+    return replace(latest, policy=member.policy, finished=finished)

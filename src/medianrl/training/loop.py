@@ -1,0 +1,245 @@
+"""The loop over rounds, and the ways into it."""
+
+import logging
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from medianrl.algorithms.defence import admit
+from medianrl.core.arrays import Floats
+from medianrl.core.errors import InputError
+from medianrl.core.signals import exit_on_sigterm, uninterrupted
+from medianrl.envs.tabular import TabularTask
+from medianrl.envs.task import Task
+from medianrl.models.model import Policy
+from medianrl.options.commands import Resumption
+from medianrl.options.fleet import Listening
+from medianrl.options.schema import Options
+from medianrl.storage.agent_log import AgentRows, judge
+from medianrl.storage.checkpoint import Progress, Tally, read_checkpoint
+from medianrl.storage.history import History, load_history
+from medianrl.storage.layout import FLEET, OPTIONS, SPACES, read_manifest
+from medianrl.storage.options_file import gather_options, load_options, read_toml
+from medianrl.storage.trust import Untrusted
+from medianrl.storage.writer import RunWriter
+from medianrl.training.plan import Plan, make_plan
+from medianrl.training.run import Run
+from medianrl.training.summary import describe
+from medianrl.training.watch import FailureWatch, StallWatch, asks_to_stop, check_callback
+from medianrl.transport.base import Federation, LocalFederation
+
+_log = logging.getLogger("medianrl")
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    """What a callback gets after each round. If it returns True, training stops."""
+
+    metrics: dict[str, float]
+    """The round's row of metrics.csv."""
+    options: Options
+    _make_policy: Callable[[], Policy]
+
+    @property
+    def round(self) -> int:
+        return int(self.metrics["round"])
+
+    @cached_property
+    def policy(self) -> Policy:
+        """After the round's step."""
+        return self._make_policy()
+
+
+Callback = Callable[[RoundResult], object]
+Federate = Callable[[Plan], Federation]
+
+
+@exit_on_sigterm()
+def train(
+    file: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    callback: Callback | None = None,
+    trust: bool = False,
+    **options: Any,
+) -> Run:
+    """Train a policy. Keyword options override those in the TOML `file`; nothing is written unless `out` is given."""
+    with make_plan(gather_options(file, options, trust)) as plan:
+        return start_plan(plan, callback)
+
+
+def _simulate(plan: Plan) -> Federation:
+    return LocalFederation(plan.open_simulator(), plan.learner, plan.options.agents)
+
+
+def start_plan(plan: Plan, callback: Callback | None = None, federate: Federate = _simulate) -> Run:
+    check_callback(callback)
+    progress = Progress.start(plan.server.start(plan.policy.params, plan.policy.scaling))
+    with (
+        closing(federate(plan)) as federation,
+        closing(RunWriter.create(plan, progress, federation.files())) if plan.options.out else nullcontext() as writer,
+    ):
+        return _run(plan, federation, progress, History(plan.options.agents), writer, callback)
+
+
+@exit_on_sigterm()
+def resume(
+    folder: str | os.PathLike[str], *, callback: Callback | None = None, trust: bool = False, **changes: Any
+) -> Run:
+    """Go on from a run's checkpoint, to its end or to `rounds`. A run that was served is served again.
+
+    With `trust`, it may call whatever the folder's options name, and listen where the folder says.
+    """
+    check_callback(callback)
+    path = Path(folder).expanduser()
+    served = (path / FLEET).exists() or (path / SPACES).exists()
+    for name in () if served else changes.keys() & Listening.model_fields.keys():
+        raise InputError(
+            f"{name}: is for runs that `serve` began; serve a new one with init to move this one to a fleet"
+        )
+    read_manifest(path)
+    options = load_options(path, {name: changes.get(name) for name in Resumption.model_fields})
+    untrusted = Untrusted.of(path / OPTIONS, changes, trust)
+    untrusted.check_training(options, changes if served else None)
+    if served:
+        from medianrl.training.serve import resume_serving
+
+        read_toml(path / FLEET)  # it must be there
+        return replace(resume_serving(path, callback, changes), _untrusted=untrusted)  # its env was not needed so far
+    return resume_run(path, Resumption.check(changes), callback)
+
+
+def resume_run(
+    path: Path,
+    asked: Resumption,
+    callback: Callback | None,
+    federate: Federate = _simulate,
+    task_of: Callable[[Options], Task | None] = lambda options: None,
+) -> Run:
+    with closing(RunWriter.lock(path)) as writer:
+        options = load_options(path, {name: value for name, value in asked if value is not None})
+        policy, progress = read_checkpoint(path)
+        if options.rounds < progress.rounds_done:
+            raise InputError(f"rounds: the run has done {progress.rounds_done} already, more than {options.rounds}")
+        if asked.rounds or asked.target_return is not None:
+            progress = progress._replace(tally=progress.tally._replace(at_target=False))
+        history = load_history(path, options.agents, progress.rounds_done)
+        with make_plan(options, policy, task_of(options)) as plan:
+            needed = plan.server.start(policy.params, policy.scaling).memory.keys()
+            if not needed <= progress.server.memory.keys():
+                raise InputError(f"{path}: its options name another algorithm or optimizer than its checkpoint has")
+            with closing(federate(plan)) as federation:
+                writer.begin(plan, progress, history, federation.files())
+                return _run(plan, federation, progress, history, writer, callback)
+
+
+def _run(
+    plan: Plan,
+    federation: Federation,
+    progress: Progress,
+    history: History,
+    writer: RunWriter | None,
+    callback: Callback | None,
+) -> Run:
+    options, watch, stopped = plan.options, FailureWatch(plan.options.agents, plan.options.rounds), "error"
+    _log.info("%s; episodes of up to %d steps -> %s", describe(options), options.horizon, options.out)
+
+    stalls = StallWatch(options)
+
+    def policy_at(progress: Progress) -> Policy:
+        return Policy(plan.policy.architecture, progress.server.params, progress.server.scaling)
+
+    try:
+        began = time.perf_counter() - progress.tally.seconds
+        while not (stopped := _reason_to_stop(options, progress)):
+            stopped = "error"
+            played = play_round(plan, federation, progress, began)
+            if played is None:
+                stopped = "budget"
+                break
+            history.append(played.metrics, played.agents)
+            if writer:
+                writer.append(played, history)
+            progress = played.progress
+            watch.see(progress.rounds_done, played.failures)
+            stalls.see(played.metrics, played.agents)
+            if callback and asks_to_stop(callback(RoundResult(played.metrics, options, partial(policy_at, progress)))):
+                stopped = "callback"
+                break
+    except (KeyboardInterrupt, SystemExit) as interrupt:
+        stopped = "interrupted"
+        _log.warning("interrupted; keeping the first %d rounds", progress.rounds_done)
+        if isinstance(interrupt, SystemExit):
+            raise
+    finally:  # whatever ended it, what was learnt is kept
+        with uninterrupted():
+            history.truncate(progress.rounds_done)
+            metrics = history.metrics.columns()
+            run = Run(options, policy_at(progress), metrics, progress.tally.dropped, stopped, history.log)
+            if writer:
+                writer.finish(run, progress, history)
+    if stopped != "interrupted":
+        federation.dismiss(run.policy)
+    return run
+
+
+def _reason_to_stop(options: Options, progress: Progress) -> str:
+    return "target" if progress.tally.at_target else "rounds" if progress.rounds_done >= options.rounds else ""
+
+
+class Round(NamedTuple):
+    progress: Progress
+    metrics: dict[str, float]
+    agents: AgentRows
+    failures: dict[int, str]
+
+
+def play_round(plan: Plan, federation: Federation, before: Progress, began: float) -> Round | None:
+    """None if the server has no budget for it. Most algorithms take one look at the agents' gradients."""
+    options, (state, agents, attack, tally) = plan.options, before
+    episodes, steps, dropped = tally.episodes, tally.steps, Counter(tally.dropped)
+    while state.round == before.server.round:
+        request = plan.server.request(state)
+        if request is None:
+            return None
+        answers, agents = federation.ask(request, agents)
+        messages, attack, logged = plan.adversary.corrupt(
+            request, answers.reports, attack, state.rule, federation.poisoned
+        )
+        reports = admit(messages, request, options.agents)
+        update = plan.server.update(state, reports)
+
+        state, episodes, steps = update.state, episodes + len(request.episodes), steps + answers.steps
+        reports.dropped.update({agent: f"failed: {cause}" for agent, cause in answers.failures.items()})
+        dropped.update(reason.partition(":")[0] for reason in reports.dropped.values())
+
+    review = federation.review(reports)
+    dropped.update(review.discarded)
+    seconds, median_return = time.perf_counter() - began, reports.median_return()
+    metrics = {"round": before.server.round, "episodes": episodes, "steps": steps, "seconds": seconds}
+    metrics |= {"return": median_return, "reports": len(reports.agents), **review.figures, **update.figures}
+    # What a rival's server plays counts too, shared out among the agents.
+    metrics["episodes"] += math.ceil(metrics.get("server_episodes", 0) / options.agents)
+    metrics["steps"] += metrics.get("server_steps", 0)
+    if isinstance(plan.task, TabularTask):
+        metrics |= _exact_figures(plan.task, before.server.params, state.params)
+    for figures in (update.logged or {}, logged):
+        for name in figures.keys() & metrics.keys():
+            raise InputError(f"log: metrics.csv already has a column named {name}")
+        metrics |= figures
+    at_target = options.target_return is not None and reports.reach(options.target_return, options.agents)
+    progress = Progress(state, agents, attack, Tally(episodes, steps, seconds, dict(dropped), at_target))
+    return Round(progress, metrics, judge(reports, update.aggregate, options.agents), answers.failures)
+
+
+def _exact_figures(task: TabularTask, before: Floats, after: Floats) -> dict[str, float]:
+    value = task.mdp.exact_return(after)
+    gain = value - task.mdp.exact_return(before)
+    return {"exact_return": value, "exact_gain": gain, "optimality_gap": task.optimal_return - value}

@@ -1,0 +1,1 @@
+"""How a request reaches the agents: in this process, on Ray, or over gRPC."""

@@ -1,0 +1,229 @@
+"""The gRPC server: it lets agents in, and carries calls and answers. A certificate decides who is speaking."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Coroutine
+from concurrent.futures import wait
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import grpc  # type: ignore[import-untyped]
+from cryptography import x509
+
+from medianrl.core.errors import InputError
+from medianrl.options.fleet import Listening, is_loopback
+from medianrl.transport.grpc import wire
+from medianrl.transport.grpc.attendance import Call, Roll
+from medianrl.transport.grpc.certificates import fingerprint, load_identity, name_of
+from medianrl.transport.grpc.enrolment import Roster
+from medianrl.transport.grpc.wire import Spaces, Terms
+
+Result = TypeVar("Result")
+_Code = grpc.StatusCode
+_MOST_STREAMS, _GREETING_SECONDS, _GRACE_SECONDS = 8, 30, 1.0
+_SLACK_BYTES = 65_536  # an answer that is too long by less is dropped; by more, gRPC ends the stream unread
+_STRAYS_PER_PAUSE, _PAUSE_SECONDS = 10, 0.002
+_FREE_TAKEOVERS, _TAKEOVER_SECONDS = 10, 60
+_SPARE_FILES = 64
+_log = logging.getLogger("medianrl")
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for the process, as grpc.aio needs. On its own thread, it goes on while the server steps."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="medianrl-fleet", daemon=True).start()
+    return loop
+
+
+def _run(work: Coroutine[Any, Any, Result]) -> Result:
+    future = asyncio.run_coroutine_threadsafe(work, _loop())
+    try:
+        while not wait([future], 1).done:  # on Windows, Ctrl-C cannot end an endless wait
+            pass
+        return future.result()
+    finally:
+        future.cancel()
+
+
+@dataclass(eq=False)
+class _Stream:
+    certificate: x509.Certificate
+    task: Any
+    peer: str
+    ending: tuple[Any, str] | None = None
+
+    def __post_init__(self) -> None:
+        self.fingerprint, self.expiry = fingerprint(self.certificate), self.certificate.not_valid_after_utc.timestamp()
+
+    def end(self, code: Any, reason: str = "") -> None:
+        if not self.ending:
+            self.ending = code, reason
+            self.task.cancel()
+
+
+class Hub:
+    """`numbers` is how many a valid answer holds."""
+
+    def __init__(self, listening: Listening, agents: int, spaces: Spaces, terms: Terms, numbers: int) -> None:
+        self._identity = load_identity(listening.credentials, "server")
+        self._roster, self._agents = Roster(self._identity.folder), agents
+        self._spaces, self._terms, self._longest = spaces, terms.encode(), wire.longest_answer(numbers)
+        enrolled = [agent for agent in self._roster.numbers.values() if agent < agents]
+        self.roll, self._streams = Roll(enrolled, listening.longest_wait, self._longest), Counter[int]()
+        self._latest: dict[int, _Stream] = {}
+        """Each agent's latest stream, connected or not, for as long as its certificate is good."""
+        self._takeovers: dict[int, float] = {}
+        self._timeout, self._expired = wire.timeout_for(listening.deadline), False
+        self._expiry = x509.load_pem_x509_certificate(self._identity.certificate).not_valid_after_utc.timestamp()
+        self.finished = False
+        """Unless this is set before it closes, the agents will look for the server again."""
+        self._server = _run(self._start(listening.listen))
+        reach = "this machine only" if is_loopback(listening.listen) else "other machines too"
+        _log.info("listening on %s (%s)", listening.listen, reach)
+
+    async def _start(self, address: str) -> Any:
+        options = wire.transport_options(self._longest + _SLACK_BYTES, self._timeout)
+        options += [
+            ("grpc.so_reuseport", 0),
+            ("grpc.max_concurrent_streams", 2),
+            ("grpc.max_connection_idle_ms", 30_000),
+        ]
+        if hasattr(os, "sysconf") and (files := os.sysconf("SC_OPEN_MAX")) > _SPARE_FILES:  # the run must still save
+            options += [("grpc.max_allowed_incoming_connections", min(files - _SPARE_FILES, 2**30))]
+        method = {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._attend)}
+        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, method)], options=options)
+        keys = [(self._identity.key, self._identity.certificate)]
+        try:
+            server.add_secure_port(address, grpc.ssl_server_credentials(keys, self._identity.authority, True))
+        except RuntimeError:
+            raise InputError(f"listen: {address} is in use, or is no address of this machine") from None
+        await server.start()
+        return server
+
+    def hold(self, call: Call) -> Counter[str]:
+        """Put the call to every agent, and wait until it is over. Returns the messages discarded, by reason."""
+        return _run(self.roll.hold(call, self._patrol))
+
+    def close(self) -> None:
+        async def stop() -> None:
+            for stream in self.roll.present.values():
+                stream.end(*(_Code.OK,) if self.finished else (_Code.UNAVAILABLE, "the server has stopped"))
+            await self._server.stop(_GRACE_SECONDS)
+
+        _run(stop())
+
+    def _objection(self, stream: _Stream) -> str | None:
+        agent = self._roster.numbers.get(stream.fingerprint)
+        if agent is None:
+            return f"this certificate of {name_of(stream.certificate)} is shut out, or is not yet in the server's list"
+        if time.time() > stream.expiry:
+            return "its certificate has expired"
+        return f"the run has only {self._agents} agents, counted from 0" if agent >= self._agents else None
+
+    def _patrol(self) -> None:
+        self._roster.refresh()
+        for agent, stream in list(self._latest.items()):
+            if objection := self._objection(stream):
+                _log.warning("agent %d was put out: %s", agent, objection)
+                del self._latest[agent]
+                self.roll.excuse(agent)
+                stream.end(_Code.PERMISSION_DENIED, objection)
+        if not self._expired and time.time() > self._expiry:
+            self._expired = True
+            _log.warning("the server's certificate has expired, so no agent can connect; renew it, and resume the run")
+
+    async def _attend(self, _: Any, context: Any) -> None:
+        self._roster.refresh()
+        certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
+        stream = _Stream(certificate, asyncio.current_task(), unquote(context.peer()).partition(":")[2])
+        agent = self._roster.numbers.get(stream.fingerprint, -1)
+        try:
+            code, reason = await self._admit(agent, stream, context)
+        except asyncio.CancelledError:
+            if not stream.ending:
+                raise
+            code, reason = stream.ending
+        finally:
+            if self.roll.present.get(agent) is stream:
+                del self.roll.present[agent]
+                if not stream.ending:
+                    self.roll.tell(agent, "left", "it hung up, fell silent, or sent far too long a message")
+        context.set_code(code)
+        context.set_details(reason)
+
+    async def _admit(self, agent: int, stream: _Stream, context: Any) -> tuple[Any, str]:
+        """Returns how the stream ends."""
+        if objection := self._objection(stream):
+            return self._refuse(agent, _Code.PERMISSION_DENIED, objection)
+        if dict(context.invocation_metadata()).get(wire.TIMEOUT) not in (None, str(self._timeout)):
+            context.set_trailing_metadata([(wire.TIMEOUT, str(self._timeout))])
+            return _Code.UNAVAILABLE, "the server's heartbeat has another timeout"
+        if self._streams[agent] >= _MOST_STREAMS:  # those that do not read hold on to a call each
+            return self._refuse(agent, _Code.UNAVAILABLE, "it has too many connections")
+        self._streams[agent] += 1
+        context.add_done_callback(lambda _: self._streams.subtract([agent]))
+        try:
+            async with asyncio.timeout(_GREETING_SECONDS):
+                greeting = await context.read()
+            misfit = self._spaces.misfit(Spaces.decode(greeting or b""))
+        except (wire.Malformed, TimeoutError):
+            return self._refuse(agent, _Code.UNAVAILABLE, "it did not state its spaces")
+        if misfit:
+            return self._refuse(agent, _Code.FAILED_PRECONDITION, misfit, kind="spaces")
+
+        if (earlier := self.roll.present.get(agent)) and not earlier.ending:
+            if not self._may_take_over(agent):
+                return self._refuse(agent, _Code.UNAVAILABLE, "its certificate is taken over too often")
+            _log.warning("agent %d: a connection from %s took over from that of %s", agent, stream.peer, earlier.peer)
+            earlier.end(_Code.ALREADY_EXISTS, "another process has joined with the same certificate")
+        self.roll.present[agent] = self._latest[agent] = stream
+        self.roll.expect(agent)
+        self.roll.tell(agent, "joined", level=logging.INFO)
+        try:
+            await context.write(self._terms)
+            await self._converse(agent, context)
+        except grpc.aio.InternalError:  # a write to a stream that has just broken
+            pass
+        return _Code.UNAVAILABLE, "the stream ended"
+
+    def _may_take_over(self, agent: int) -> bool:
+        """Each takeover is logged, so after the first few they are rationed."""
+        now = asyncio.get_running_loop().time()
+        due = max(self._takeovers.get(agent, now), now) + _TAKEOVER_SECONDS
+        if allowed := due <= now + _FREE_TAKEOVERS * _TAKEOVER_SECONDS:
+            self._takeovers[agent] = due
+        return allowed
+
+    def _refuse(self, agent: int, code: Any, reason: str, kind: str = "") -> tuple[Any, str]:
+        """A reason that quotes the agent needs a `kind` to be counted under."""
+        self.roll.tell(agent, "was refused", reason, kind=kind or reason)
+        return code, reason
+
+    async def _converse(self, agent: int, context: Any) -> None:
+        """One call and one read at a time, so that nothing queues here for a slow agent or a flooding one."""
+        answered, strays = None, count(1)
+        while True:
+            call = await self.roll.next_call(agent)
+            await context.write(wire.frame(call.ticket, call.body))
+            while True:
+                if (message := await context.read()) is grpc.aio.EOF:
+                    return
+                try:
+                    ticket, body = wire.unframe(message)
+                    if ticket == call.ticket:
+                        break
+                    self.roll.discard(agent, "repeated" if ticket == answered else "wrong round")
+                except wire.Malformed:
+                    self.roll.discard(agent, "malformed")
+                if next(strays) % _STRAYS_PER_PAUSE == 0:
+                    await asyncio.sleep(_PAUSE_SECONDS)
+            self.roll.hear(agent, call, body)
+            answered = ticket

@@ -1,0 +1,72 @@
+"""Options in a form that works in another process, on any machine."""
+
+import os
+import sys
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from medianrl.core.errors import InputError, cause
+from medianrl.envs.catalogue import find_env
+from medianrl.envs.compiled import CompiledEnv, CompiledTask
+from medianrl.envs.tabular import TabularTask
+from medianrl.envs.task import Task
+from medianrl.options.schema import Options
+from medianrl.storage.policy_file import read_layers
+
+
+class Parcel(NamedTuple):
+    options: Options
+    """With the contents of any file in place of its name."""
+    registered: dict[str, Any]
+    """Gymnasium environments that a fresh process would not know."""
+
+    def with_options(self, **changes: Any) -> "Parcel":
+        return self._replace(options=self.options.model_copy(update=changes))
+
+    def unpack(self) -> Options:
+        if self.registered:
+            import gymnasium  # slow to import
+
+            gymnasium.registry.update(self.registered)
+        env = self.options.env
+        return self.with_options(env=_shared(cloudpickle.dumps(env)) if isinstance(env, CompiledEnv) else env).options
+
+
+# One object for all of an environment's runs, so that it is compiled once.
+_shared = lru_cache(maxsize=32)(cloudpickle.loads)
+
+
+class Packer:
+    """It reads each file once, and its parcels share the contents."""
+
+    def __init__(self) -> None:
+        self._read_env, self._read_layers = cache(find_env), cache(read_layers)
+
+    def __call__(self, options: Options, task: Task) -> Parcel:
+        parcel = Parcel(options, {} if isinstance(task, CompiledTask) else _registered())
+        if isinstance(task, TabularTask) and isinstance(options.env, str | os.PathLike):
+            parcel = parcel.with_options(env=self._read_env(os.fspath(options.env)))
+        if isinstance(init := options.init, str | os.PathLike):
+            parcel = parcel.with_options(init=self._read_layers(Path(init)))
+        elif hasattr(init, "policy"):
+            parcel = parcel.with_options(init=init.policy)
+        for name, value in [*options, ("env", parcel.registered)]:
+            try:
+                if name != "init" and not isinstance(value, str | int | float | None):
+                    cloudpickle.dumps(value)
+            except Exception as error:  # whatever pickling the user's objects raises
+                raise InputError(f"{name}: cannot be sent to a worker process: {cause(error)}") from None
+        return parcel
+
+
+def _registered() -> dict[str, Any]:
+    from medianrl.envs.gym import portable  # Gymnasium is slow to import
+
+    def home(entry_point: Any) -> str:
+        return entry_point if isinstance(entry_point, str) else getattr(entry_point, "__module__", "")
+
+    specs = sys.modules["gymnasium"].registry.items()
+    return {name: portable(spec) for name, spec in specs if not home(spec.entry_point).startswith("gymnasium.envs")}
