@@ -30,7 +30,8 @@ class StallWatch:
             )
         elif metrics["gradient_norm"] == 0:
             self._zero_rounds += 1
-            self._some_signal |= bool(np.any(agents.figures[:, 1] > 0))
+            _, distances, weights = agents.figures.T
+            self._some_signal |= bool(np.any(distances > 0) and weights.any())  # a filter may have kept no report
         self._has_moved |= metrics["gradient_norm"] > 0
         if self._some_signal and not self._has_moved and self._zero_rounds >= min(_PATIENCE, options.rounds):
             self._warn("rare", f"nothing is learnt so far: {RARE_REWARDS}")
