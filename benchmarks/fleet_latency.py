@@ -18,8 +18,8 @@ def round_seconds(hidden, round_trip):
         server = pool.submit(medianrl.serve, listen=address, credentials=keys / "server", hidden=hidden, rounds=15)
         wait_until(lambda: is_listening(address))
         with Relay(address, round_trip / 2) as relay, Puppet(relay.address, keys / "agent-0") as puppet:
-            for ticket, call in puppet.calls():
-                puppet.send(wire.frame(ticket, constant_report(call) if call.startswith(wire.GRADIENT) else b""))
+            for call_id, call in puppet.calls():
+                puppet.send(wire.frame(call_id, constant_report(call) if call.startswith(wire.GRADIENT) else b""))
         return np.median(np.diff(server.result().metrics["seconds"]))
 
 

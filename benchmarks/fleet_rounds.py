@@ -20,18 +20,18 @@ from fleet_tools import CARTPOLE, constant_report, free_address, python
 import medianrl
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.certificates import load_identity
-from medianrl.transport.grpc.client import Link
+from medianrl.transport.grpc.client import Client
 
 WARM_UP, PARAMETERS = 20, 386
 
 
 class Idler:
-    greeting = CARTPOLE
+    hello = CARTPOLE
 
     def __init__(self, agent):
         self._gradient = np.random.default_rng(agent).normal(size=PARAMETERS)
 
-    def accept(self, terms):
+    def accept(self, settings):
         pass
 
     def answer(self, call):
@@ -43,7 +43,7 @@ def crowd(address, keys, first, step, agents):
 
     def attend(agent):
         identity = load_identity(Path(keys) / f"agent-{agent}", "agent")
-        return Link(address, identity, 2**20, 120, lambda: False).attend(Idler(agent))
+        return Client(address, identity, 2**20, 120, lambda: False).run(Idler(agent))
 
     with ThreadPoolExecutor(len(numbers)) as pool:
         sys.exit(not all(pool.map(attend, numbers)))

@@ -16,21 +16,21 @@ import medianrl
 from medianrl.options.fleet import Joining
 from medianrl.options.schema import Options
 from medianrl.transport.grpc import wire
-from medianrl.transport.grpc.agent import Member
+from medianrl.transport.grpc.agent import Agent
 from medianrl.transport.grpc.certificates import load_identity
 from medianrl.transport.grpc.client import open_channel
 
 
 async def attend(address, keys, agent):
     """`join`'s agent, on a coroutine. With `join` itself, three threads an agent would swamp one machine."""
-    member = Member(agent, Options(agents=1), Joining(workers=1), lambda round, mean_return: None)
+    member = Agent(agent, Options(agents=1), Joining(workers=1), lambda round, mean_return: None)
     async with open_channel(address, load_identity(keys / f"agent-{agent}", "agent"), 2**20, grpc.aio) as channel:
         stream = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")(wait_for_ready=True)
-        await stream.write(member.greeting)
+        await stream.write(member.hello)
         member.accept(await stream.read())
         while message := await stream.read():
-            ticket, call = wire.unframe(message)
-            await stream.write(wire.frame(ticket, member.answer(call)))
+            call_id, call = wire.unframe(message)
+            await stream.write(wire.frame(call_id, member.answer(call)))
 
 
 async def crowd(address, keys, first, step, agents):

@@ -16,9 +16,9 @@ from medianrl.models.mlp import Architecture
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.certificates import load_identity
 from medianrl.transport.grpc.client import open_channel
-from medianrl.transport.grpc.wire import Spaces
+from medianrl.transport.grpc.wire import Hello
 
-CARTPOLE = Spaces.of(Architecture(Layout.vector(4), (), Discrete(2))).encode()
+CARTPOLE = Hello.of(Architecture(Layout.vector(4), (), Discrete(2))).encode()
 
 
 def free_address():
@@ -67,10 +67,10 @@ def logged_rounds(folder):
 class Puppet:
     """An enrolled agent that sends whatever it is told to."""
 
-    def __init__(self, address, folder, greeting=CARTPOLE):
+    def __init__(self, address, folder, hello=CARTPOLE):
         self._outbox, self._channel = queue.SimpleQueue(), open_channel(address, load_identity(folder, "agent"), 2**30)
         self._address = address
-        self.send(greeting)
+        self.send(hello)
 
     def __enter__(self):
         return self
@@ -83,7 +83,7 @@ class Puppet:
         self._outbox.put(message)
 
     def calls(self):
-        """Joins once the server listens, and gives each call's ticket and body."""
+        """Joins once the server listens, and gives each call's id and body."""
         wait_until(lambda: is_listening(self._address))
         method = self._channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
         incoming = method(iter(self._outbox.get, None), timeout=600)
@@ -91,11 +91,11 @@ class Puppet:
         return map(wire.unframe, incoming)
 
 
-def junk(rng, ticket, count):
-    """Messages that are no answer to the call with this ticket: noise, stubs, and frames of other calls."""
+def junk(rng, call_id, count):
+    """Messages that are no answer to the call with this id: noise, stubs, and frames of other calls."""
     for index in range(count):
         noise = rng.bytes(int(rng.choice([0, 5, 40, 3000, 60_000])))
-        yield (noise, wire.frame(ticket, b"")[:-1], wire.frame(ticket + 1 + index, noise))[index % 3]
+        yield (noise, wire.frame(call_id, b"")[:-1], wire.frame(call_id + 1 + index, noise))[index % 3]
 
 
 def constant_report(call, value=0.0, **changes):

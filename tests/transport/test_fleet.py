@@ -16,7 +16,7 @@ from gym_envs import Counting
 
 import medianrl
 from medianrl import InputError, NoQuorum
-from medianrl.transport.grpc.attendance import Roll
+from medianrl.transport.grpc.attendance import Attendance
 
 
 def assert_same(served, simulated):
@@ -81,8 +81,8 @@ def test_a_lone_drill_does_lie(rig, attack, dropped):
 
 
 def test_only_gradients_and_figures_leave_an_agent(rig, monkeypatch):
-    sizes, hear = set(), Roll.hear
-    monkeypatch.setattr(Roll, "hear", lambda *given: (sizes.add(len(given[-1])), hear(*given)))
+    sizes, receive = set(), Attendance.receive
+    monkeypatch.setattr(Attendance, "receive", lambda *given: (sizes.add(len(given[-1])), receive(*given)))
     rig.join(0, stay=True)
     for episodes in (1, 200):
         run = rig.serve(agents=1, episodes=episodes)

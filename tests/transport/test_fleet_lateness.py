@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from medianrl.transport.grpc.attendance import Call, Roll
+from medianrl.transport.grpc.attendance import Attendance, Call
 
 DEADLINE, USUAL = 10.0, 1.0
 
@@ -28,28 +28,28 @@ def rounds(monkeypatch):
     clock = Clock()
     monkeypatch.setattr("medianrl.transport.grpc.attendance.time", SimpleNamespace(monotonic=lambda: clock.now))
 
-    async def attend(roll, agent, seconds_for):
-        roll.present[agent] = None
+    async def attend(attendance, agent, seconds_for):
+        attendance.present[agent] = None
         while True:
-            call = await roll.next_call(agent)
-            if (seconds := seconds_for(call.ticket)) == "reconnect":
+            call = await attendance.next_call(agent)
+            if (seconds := seconds_for(call.id)) == "reconnect":
                 await asyncio.sleep(USUAL / 3)
-                roll.expect(agent)
+                attendance.expect(agent)
             else:
                 await asyncio.sleep(seconds)
-                roll.hear(agent, call, b"")
+                attendance.receive(agent, call, b"")
 
     async def serve(agents, count, invalid):
-        roll, played = Roll(range(len(agents)), 10 * DEADLINE, 1), []
-        tasks = [asyncio.create_task(attend(roll, *each)) for each in enumerate(agents)]
+        attendance, played = Attendance(range(len(agents)), 10 * DEADLINE, 1), []
+        tasks = [asyncio.create_task(attend(attendance, *each)) for each in enumerate(agents)]
         await asyncio.sleep(0)  # they connect
         for _ in range(count):
             began, call = (
                 clock.now,
                 Call("", b"", lambda agent, _: agent not in invalid, len(agents) // 2 + 1, DEADLINE),
             )
-            await roll.hold(call, lambda: None)
-            played.append((clock.now - began, call.heard - set(invalid)))
+            await attendance.broadcast(call, lambda: None)
+            played.append((clock.now - began, call.answered - set(invalid)))
         for task in tasks:
             task.cancel()
         return np.array([seconds for seconds, _ in played]), [valid for _, valid in played]

@@ -23,15 +23,15 @@ import medianrl
 from medianrl import AgentFailure, NoQuorum
 from medianrl.core import signals
 from medianrl.transport.grpc import wire
-from medianrl.transport.grpc.attendance import Roll
-from medianrl.transport.grpc.server import Hub
+from medianrl.transport.grpc.attendance import Attendance
+from medianrl.transport.grpc.server import Server
 
 
 def play(puppet, answer=tools.constant_report):
     """Answer every call until the run ends."""
     with puppet:
-        for ticket, call in puppet.calls():
-            puppet.send(wire.frame(ticket, answer(call) if call.startswith(wire.GRADIENT) else b""))
+        for call_id, call in puppet.calls():
+            puppet.send(wire.frame(call_id, answer(call) if call.startswith(wire.GRADIENT) else b""))
 
 
 def test_a_late_report_is_never_used_and_its_agent_counts_again(rig, caplog):
@@ -86,14 +86,16 @@ def test_episodes_that_outlast_many_heartbeats_count(rig, monkeypatch, caplog):
 
 
 def test_an_agent_that_loses_its_connection_keeps_its_episodes(rig, monkeypatch):
-    rolls, expect, rounds = [], Roll.expect, []
-    monkeypatch.setattr(Roll, "expect", lambda roll, agent: (rolls.append(roll), expect(roll, agent)))
+    attendances, expect, rounds = [], Attendance.expect, []
+    monkeypatch.setattr(
+        Attendance, "expect", lambda attendance, agent: (attendances.append(attendance), expect(attendance, agent))
+    )
 
     def cut(latest):  # its episodes are played, and its report is not yet sent
         rounds.append(latest.round)
-        stream = rolls[0].present[2]
+        stream = attendances[0].present[2]
         stream.task.get_loop().call_soon_threadsafe(stream.end, grpc.StatusCode.UNAVAILABLE)
-        tools.wait_until(lambda: 2 not in rolls[0].present)
+        tools.wait_until(lambda: 2 not in attendances[0].present)
 
     rig.join_all(2)
     rig.join(2, callback=cut)
@@ -130,9 +132,9 @@ def test_a_long_report_needs_no_word_from_its_receiver(rig):
     with tools.Relay(rig.address) as relay, tools.Puppet(relay.address, rig.keys / "agent-0") as puppet:
         tools.wait_until(lambda: tools.is_listening(rig.address))
         calls = puppet.calls()
-        ticket, call = next(calls)
+        call_id, call = next(calls)
         relay.fall_silent(towards_target=False)
-        puppet.send(wire.frame(ticket, tools.constant_report(call)))
+        puppet.send(wire.frame(call_id, tools.constant_report(call)))
         rig.pool.submit(play, rig.puppet(1))
         assert server.result(30).metrics["reports"].tolist() == [2]
 
@@ -249,11 +251,11 @@ def test_idle_connections_leave_the_server_files_to_save_with(rig):
     words = ["--listen", rig.address, "--credentials", rig.keys / "server", "--agents", 1, "--rounds", 1]
     with tools.python("-c", code, "serve", *words, "--out", rig.root / "run") as server, ExitStack() as stack:
         calls = (puppet := stack.enter_context(rig.puppet(0))).calls()
-        ticket, call = next(calls)
+        call_id, call = next(calls)
         for _ in range(128):
             last = stack.enter_context(socket.create_connection(("127.0.0.1", rig.address.partition(":")[2]), 30))
         assert last.recv(1) == b""
-        puppet.send(wire.frame(ticket, tools.constant_report(call)))
+        puppet.send(wire.frame(call_id, tools.constant_report(call)))
         puppet.send(wire.frame(next(calls)[0], b""))
         assert server.wait(60) == 0
 
@@ -261,11 +263,11 @@ def test_idle_connections_leave_the_server_files_to_save_with(rig):
 @pytest.mark.skipif(sys.platform == "win32", reason="SIGTERM kills there")
 @pytest.mark.parametrize("second", ["SIGTERM", "SIGINT", "SIGHUP"])
 def test_a_second_signal_does_not_cut_the_clean_up_short(rig, monkeypatch, second):
-    def close(hub, close=Hub.close):
+    def close(server, close=Server.close):
         signal.raise_signal(signal.Signals[second])
-        close(hub)
+        close(server)
 
-    monkeypatch.setattr(Hub, "close", close)
+    monkeypatch.setattr(Server, "close", close)
     rig.join(0)
     with pytest.raises(SystemExit, match="143"):
         rig.serve(agents=1, out=rig.root / "run", callback=lambda result: signal.raise_signal(signal.SIGTERM))
@@ -283,9 +285,9 @@ def test_a_later_signal_ends_a_clean_up_that_hangs(monkeypatch):
 def test_a_repeated_answer_counts_once(rig):
     server = rig.serving(agents=1, rounds=3)
     with rig.puppet(0) as puppet:
-        for ticket, call in puppet.calls():
+        for call_id, call in puppet.calls():
             for claimed in (1.0, 2.0):
-                puppet.send(wire.frame(ticket, tools.constant_report(b"G" + call[1:], mean_return=claimed)))
+                puppet.send(wire.frame(call_id, tools.constant_report(b"G" + call[1:], mean_return=claimed)))
     run = server.result(60)
     assert (run.metrics["return"].tolist(), run.dropped) == ([1, 1, 1], {"repeated": 2})
 

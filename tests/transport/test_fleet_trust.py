@@ -162,9 +162,9 @@ def test_one_certificate_is_one_vote(rig):
     server = rig.serving(agents=2, rounds=1)
     with ExitStack() as stack:
         earlier = stack.enter_context(rig.puppet(0))
-        ticket, call = next(calls := earlier.calls())
+        call_id, call = next(calls := earlier.calls())
         for claimed in (10.0, 20.0, 30.0):
-            earlier.send(wire.frame(ticket, tools.constant_report(call, mean_return=claimed)))
+            earlier.send(wire.frame(call_id, tools.constant_report(call, mean_return=claimed)))
             later = stack.enter_context(rig.puppet(0))
             later_calls = later.calls()
             with pytest.raises(grpc.RpcError, match="same certificate"):
@@ -253,7 +253,7 @@ def scripted_server(rig, messages, keys="server"):
             server.stop(0).wait()
 
 
-def terms(shape=None, **changes):
+def settings(shape=None, **changes):
     linear = {"hidden": [], "biased": True, "scaled": False, "clip": None, "action_units": None}
     return json.dumps({"shapes": [linear | (shape or {})], "horizon": 500} | changes).encode()
 
@@ -262,34 +262,36 @@ def call(params=(0.0,) * 10, deviation=1.0, episodes=range(1)):
     return wire.frame(1, wire.encode_request(Request(1, params, [[0] * 4, [deviation] * 4], episodes)))
 
 
-def trial(episodes):
-    return wire.frame(1, wire.encode_trial(wire.Trial(episodes, False, 0, 500), [np.zeros(14), np.ones(4)]))
+def evaluation(episodes):
+    return wire.frame(
+        1, wire.encode_evaluation_request(wire.EvaluationRequest(episodes, False, 0, 500), [np.zeros(14), np.ones(4)])
+    )
 
 
 @pytest.mark.parametrize(
     ("messages", "reason"),
     [
-        ([terms(env="planted:make")], "bad message"),
-        ([terms(learning={"env": "planted:make"})], "not the server's to set"),
-        ([terms(learning={"attack": "planted:make"})], "not the server's to set"),
-        ([terms(learning={"estimator": "planted:make"})], "estimator: unknown name"),
-        ([terms(learning={"seed": 1})], "not the server's to set"),
+        ([settings(env="planted:make")], "bad message"),
+        ([settings(learning={"env": "planted:make"})], "not the server's to set"),
+        ([settings(learning={"attack": "planted:make"})], "not the server's to set"),
+        ([settings(learning={"estimator": "planted:make"})], "estimator: unknown name"),
+        ([settings(learning={"seed": 1})], "not the server's to set"),
         ([b"\x80\x04cplanted\nmake\n)R."], "bad message"),
         ([b"[" * 8000], "bad message"),
-        ([terms({"action_units": [[0] * 9, [1] * 9]})], "do not fit"),
-        ([terms({"hidden": [65_536] * 100})], "would take about"),
-        ([terms(learning={"critic": 1024})], "would take about"),
-        ([terms(horizon=10_000_000)], "would take about"),
-        ([terms(), bytes(5_000_000)], "too long"),
-        ([terms(), b"junk"], "no frame"),
-        ([terms(), call([0.0] * 11)], "19 numbers, not 18"),
-        ([terms(), call([np.nan] * 10)], "holds a NaN"),
-        ([terms(), call(deviation=0)], "out of range"),
-        ([terms(), call(episodes=range(2**62))], "out of range"),
-        ([terms(), call(episodes=range(0))], "out of range"),
-        ([terms(), trial(2**60)], "out of range"),
-        ([terms(), trial(10_000_000)], "would take about"),
-        ([terms(reward_bound=0.5)], "rewards of at most 0.5"),
+        ([settings({"action_units": [[0] * 9, [1] * 9]})], "do not fit"),
+        ([settings({"hidden": [65_536] * 100})], "would take about"),
+        ([settings(learning={"critic": 1024})], "would take about"),
+        ([settings(horizon=10_000_000)], "would take about"),
+        ([settings(), bytes(5_000_000)], "too long"),
+        ([settings(), b"junk"], "no frame"),
+        ([settings(), call([0.0] * 11)], "19 numbers, not 18"),
+        ([settings(), call([np.nan] * 10)], "holds a NaN"),
+        ([settings(), call(deviation=0)], "out of range"),
+        ([settings(), call(episodes=range(2**62))], "out of range"),
+        ([settings(), call(episodes=range(0))], "out of range"),
+        ([settings(), evaluation(2**60)], "out of range"),
+        ([settings(), evaluation(10_000_000)], "would take about"),
+        ([settings(reward_bound=0.5)], "rewards of at most 0.5"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -308,18 +310,18 @@ def test_a_server_cannot_make_an_agent_run_code_or_allocate(rig, monkeypatch, me
 
 
 def test_the_scripted_server_is_otherwise_accepted(rig):
-    with scripted_server(rig, [terms(learning={"critic": 8, "horizon": 1}), call(), trial(2)]):
+    with scripted_server(rig, [settings(learning={"critic": 8, "horizon": 1}), call(), evaluation(2)]):
         assert rig.join(0, memory=0.1).result(60).reports == 1
 
 
 def test_an_agent_cannot_pose_as_the_server(rig):
-    with scripted_server(rig, [terms(), call()], keys="agent-1"), pytest.raises(InputError, match="credentials"):
+    with scripted_server(rig, [settings(), call()], keys="agent-1"), pytest.raises(InputError, match="credentials"):
         rig.join(0, patience=5).result(60)
 
 
 @given(st.sampled_from([b"", b"G", b"E", b"mRL1"]), st.binary(max_size=90))
 def test_any_bytes_decode_or_are_malformed(start, rest):
-    for decode in (wire.unframe, wire.decode_report, wire.decode_summary, wire.decode_trial):
+    for decode in (wire.unframe, wire.decode_report, wire.decode_evaluation_result, wire.decode_evaluation_request):
         try:
             assert decode(start + rest) is not None
         except wire.Malformed:

@@ -12,7 +12,7 @@ from medianrl.models.model import Policy
 from medianrl.options.fleet import AGENT_OPTIONS, Joining
 from medianrl.options.schema import Options
 from medianrl.training.watch import asks_to_stop, check_callback
-from medianrl.transport.grpc.agent import Member, checked_attack, longest_call
+from medianrl.transport.grpc.agent import Agent, checked_attack, longest_call
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def join(
     """
     require_grpc()
     from medianrl.transport.grpc.certificates import load_identity
-    from medianrl.transport.grpc.client import Link
+    from medianrl.transport.grpc.client import Client
 
     check_callback(callback)
     for name in options.keys() - {*AGENT_OPTIONS, *Joining.model_fields}:
@@ -59,15 +59,15 @@ def join(
 
     def on_report(round: int, mean_return: float) -> None:
         nonlocal latest
-        latest = Membership(latest.agent, latest.reports + 1, round, mean_return, member.policy)
+        latest = Membership(latest.agent, latest.reports + 1, round, mean_return, agent.policy)
         if callback and asks_to_stop(callback(latest)):
             leaving.set()
 
     def stopping() -> bool:
         return leaving.is_set() or bool(stop and stop.is_set())
 
-    link = Link(joining.address, identity, longest_call(joining.memory), joining.patience, stopping)
-    with closing(Member(latest.agent, own, joining, on_report)) as member:
-        while (finished := link.attend(member)) and joining.stay:
-            member.conclude()
-    return replace(latest, policy=member.policy, finished=finished)
+    client = Client(joining.address, identity, longest_call(joining.memory), joining.patience, stopping)
+    with closing(Agent(latest.agent, own, joining, on_report)) as agent:
+        while (finished := client.run(agent)) and joining.stay:
+            agent.conclude()
+    return replace(latest, policy=agent.policy, finished=finished)

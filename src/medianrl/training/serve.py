@@ -33,7 +33,7 @@ from medianrl.transport.base import Federation
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.attendance import Call
 from medianrl.transport.grpc.enrolment import read_roster
-from medianrl.transport.grpc.wire import Shape, Spaces, Terms
+from medianrl.transport.grpc.wire import Hello, Settings, Shape
 
 Asked = TypeVar("Asked", bound=Listening)
 
@@ -141,7 +141,7 @@ def _advising(out: Path | None) -> Iterator[None]:
 def certify_on_fleet(policy: Policy, options: Options, asked: Certification, given: Mapping[str, Any]) -> Certificate:
     """A missing report counts as the lowest, so a deadline can lower the bound but never make it false."""
     require_grpc()
-    from medianrl.transport.grpc.server import Hub
+    from medianrl.transport.grpc.server import Server
 
     fleet = stored_listening(options.out, FleetCertification, given)
     for name in {"seed", "byzantine", "lie"} & asked.model_fields_set:
@@ -150,38 +150,38 @@ def certify_on_fleet(policy: Policy, options: Options, asked: Certification, giv
         )
     claim = Claim.of(policy, options, asked)
     low, high = checked_range(asked.return_range or _known_range(options))
-    spaces, shapes = Spaces.of(policy.architecture), tuple(Shape.of(each.architecture) for each in claim.policies)
-    if misfit := spaces.misfit(Spaces.of(claim.policies[-1].architecture)):
-        raise InputError(f"against: {misfit}")
+    hello, shapes = Hello.of(policy.architecture), tuple(Shape.of(each.architecture) for each in claim.policies)
+    if mismatch := hello.mismatch(Hello.of(claim.policies[-1].architecture)):
+        raise InputError(f"against: {mismatch}")
     if any(each.architecture.members > 1 for each in claim.policies):
         raise InputError("an ensemble is for simulation, and cannot be certified over a fleet")
-    summaries, failures = np.full((2, claim.agents), math.nan), Counter[str]()
+    results, failures = np.full((2, claim.agents), math.nan), Counter[str]()
 
     def read(agent: int, body: bytes) -> bool:
         if (failure := wire.failure_in(body)) is not None:
             if failure:
                 failures[failure] += 1
-                hub.roll.tell(agent, "failed", failure)
+                server.attendance.log(agent, "failed", failure)
             return False
-        summary = wire.decode_summary(body)
-        if not (abs(summary.mean) <= 1e60 and 0 <= summary.variance <= 1e120):
+        result = wire.decode_evaluation_result(body)
+        if not (abs(result.mean) <= 1e60 and 0 <= result.variance <= 1e120):
             raise wire.Malformed("it is out of range")
-        summaries[:, agent] = summary
+        results[:, agent] = result
         return True
 
     arrays = [array for each in claim.policies for array in (each.params, each.scaling)]
-    body = wire.encode_trial(wire.Trial(asked.episodes, asked.greedy, low, high), arrays)
+    body = wire.encode_evaluation_request(wire.EvaluationRequest(asked.episodes, asked.greedy, low, high), arrays)
     call = Call("the evaluation", body, read, claim.agents - claim.tolerate, fleet.deadline, final=True)
-    hub = Hub(fleet, claim.agents, spaces, Terms(shapes=shapes, horizon=options.horizon or 1), 0)
-    with closing(hub):
-        hub.hold(call)
-        hub.finished = True
+    server = Server(fleet, claim.agents, hello, Settings(shapes=shapes, horizon=options.horizon or 1), 0)
+    with closing(server):
+        server.broadcast(call)
+        server.finished = True
     if call.valid < call.quorum:
         cause = f"; the commonest failure: {failures.most_common(1)[0][0]}" if failures else ""
         raise NoQuorum(f"only {call.valid} valid evaluations of the {call.quorum} needed{cause}")
 
     def reports(width: float, failure: float) -> Any:
-        return bounds_from(summaries[0], summaries[1], asked.episodes, width, failure, asked.inequality)
+        return bounds_from(results[0], results[1], asked.episodes, width, failure, asked.inequality)
 
     return claim.certificate(low, high, reports, fleet.tasks_differ)
 

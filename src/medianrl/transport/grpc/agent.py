@@ -36,7 +36,7 @@ from medianrl.sampling.evaluation import open_simulator, sample_returns
 from medianrl.sampling.sampler import GROUP_LIMIT
 from medianrl.transport.base import LocalFederation
 from medianrl.transport.grpc import wire
-from medianrl.transport.grpc.wire import Malformed, Spaces, Terms
+from medianrl.transport.grpc.wire import Hello, Malformed, Settings
 
 # A parameter is held about this often: in messages, the network, gradients and momentum.
 _COPIES = 24
@@ -48,8 +48,8 @@ LONE_ATTACKS = (
     *("sign-flip", "gaussian", "ipm", "adaptive", "steer"),
     *("random-action", "reward-flip", "non-finite", "silent", "none"),
 )
-_MOST_EPISODES_PER_ROUND, _RECALL_BYTES = 10**15, 16_000_000
-_TRIAL_PLACE = (0, 0)
+_MOST_EPISODES_PER_ROUND, _CACHE_BYTES = 10**15, 16_000_000
+_EVALUATION_PLACE = (0, 0)
 
 
 def longest_call(gigabytes: float) -> int:
@@ -100,7 +100,7 @@ class _Entry(NamedTuple):
     size: int
 
 
-class Recall:
+class ResponseCache:
     """A call that comes again, after a lost connection or a server's restart, costs no episodes and counts once.
 
     A call's `place` is its round and its first episode.
@@ -156,7 +156,7 @@ class Drill:
             return b"?"
 
 
-class Member:
+class Agent:
     """`own` holds its environment's options. `on_report` gets the round and the mean return of each new report."""
 
     def __init__(self, agent: int, own: Options, joining: Joining, on_report: Callable[[int, float], None]) -> None:
@@ -164,7 +164,7 @@ class Member:
         self._own = own.model_copy(update={"workers": joining.workers})
         self._workers, self._playing = joining.workers or machine.cores(), ExitStack()
         self._opened = self._task = open_task(self._own)
-        self.greeting, self._last_failure = Spaces.of(self._task).encode(), ""
+        self.hello, self._last_failure = Hello.of(self._task).encode(), ""
         self.policy: Policy | None = None
         """The server's latest."""
         self._forget()
@@ -175,41 +175,41 @@ class Member:
 
     def _forget(self) -> None:
         self._concluded = False
-        self._terms: Terms | None = None
+        self._settings: Settings | None = None
         self._seed = secrets.randbits(63) if self._joining.seed is None else self._joining.seed
 
     def accept(self, message: bytes) -> None:
-        if (terms := Terms.decode(message)) == self._terms:
+        if (settings := Settings.decode(message)) == self._settings:
             return
         if self._concluded:
             self._forget()
-        self._adopt(terms)
+        self._adopt(settings)
 
-    def _adopt(self, terms: Terms) -> None:
-        if not terms.learning.keys() <= set(LEARNING_OPTIONS):
+    def _adopt(self, settings: Settings) -> None:
+        if not settings.learning.keys() <= set(LEARNING_OPTIONS):
             raise wire.Malformed("it sets an option that is not the server's to set")
         try:
-            options = Options.check(terms.learning | {"seed": self._seed, "horizon": terms.horizon})
+            options = Options.check(settings.learning | {"seed": self._seed, "horizon": settings.horizon})
         except InputError as error:
             raise wire.Malformed(wire.printable(str(error))) from None
-        self._architectures = [shape.on(self._task) for shape in terms.shapes]
-        steps = self._task.planned_steps(terms.horizon)
+        self._architectures = [shape.on(self._task) for shape in settings.shapes]
+        steps = self._task.planned_steps(settings.horizon)
         self._workload = Workload(self._architectures, steps, options.critic, self._workers)
         self._workload.check(self._joining.memory, 1)
         self._playing.close()
-        self._set_task(terms)
+        self._set_task(settings)
         simulator = self._playing.enter_context(closing(open_simulator(self._task, self._workers)))
         self._alone = LocalFederation(simulator, Learner.from_options(options, self._architectures[0]), 1, self._agent)
         attack = self._joining.attack
         self._drill = None if attack is None else Drill(attack, self._agent, self._seed, self._architectures[0])
-        self._terms, self._recall = terms, Recall(min(_RECALL_BYTES, self._joining.memory * 1e8))
+        self._settings, self._cache = settings, ResponseCache(min(_CACHE_BYTES, self._joining.memory * 1e8))
 
-    def _set_task(self, terms: Terms) -> None:
-        if terms.horizon != self._opened.horizon:
+    def _set_task(self, settings: Settings) -> None:
+        if settings.horizon != self._opened.horizon:
             self._opened.close()
-            self._opened = open_task(self._own.model_copy(update={"horizon": terms.horizon}))
+            self._opened = open_task(self._own.model_copy(update={"horizon": settings.horizon}))
         self._task = task = self._opened
-        if (bound := terms.reward_bound) and not isinstance(task, CompiledTask):
+        if (bound := settings.reward_bound) and not isinstance(task, CompiledTask):
             self._task = replace(task, rewards=(-bound, bound))  # the simulator checks each reward against it
         elif bound and not (task.rewards and max(map(abs, task.rewards)) <= bound):
             raise InputError(
@@ -226,47 +226,51 @@ class Member:
             return wire.RESULT
         if not round or not episodes.start < episodes.stop <= _MOST_EPISODES_PER_ROUND:
             raise wire.Malformed("its round or its episodes are out of range")
-        if self._concluded and round == 1 and (terms := self._terms):
+        if self._concluded and round == 1 and (settings := self._settings):
             self._forget()
-            self._adopt(terms)
+            self._adopt(settings)
         self._concluded = False
         request = Request(round, self.policy.params.copy(), self.policy.scaling.copy(), episodes, measuring)
-        return self._recall.answer_to((round, episodes.start), call) or self._report(request, call)
+        return self._cache.answer_to((round, episodes.start), call) or self._report(request, call)
 
     def _report(self, request: Request, call: bytes) -> bytes:
         self._workload.check(self._joining.memory, len(request.episodes))
         place = request.round, request.episodes.start
-        (reports, failures, steps), state = self._alone.ask(request, self._recall.rewind(place))
+        (reports, failures, steps), state = self._alone.ask(request, self._cache.rewind(place))
         if failures:
             return self._failure(failures[self._agent])
         if self._drill:
             answer = self._drill.answer(request, reports, steps, self._alone.poisoned)
         else:
             answer = wire.encode_report(reports[self._agent], steps)
-        self._recall.keep(place, call, answer, state)
+        self._cache.keep(place, call, answer, state)
         self._on_report(request.round, reports[self._agent]["mean_return"])
         return answer
 
     def _evaluate(self, call: bytes) -> bytes:
-        trial, numbers = wire.decode_trial(call)
+        evaluation, numbers = wire.decode_evaluation_request(call)
         policies = policies_from(self._architectures, numbers)
-        if not (2 <= trial.episodes <= MOST_EPISODES and -1e50 <= trial.low <= trial.high <= 1e50):
+        if not (2 <= evaluation.episodes <= MOST_EPISODES and -1e50 <= evaluation.low <= evaluation.high <= 1e50):
             raise wire.Malformed("its episodes or its range of returns are out of range")
         if self._joining.attack == "silent":
             return wire.encode_failure("")
         if self._joining.attack not in (None, "none"):
-            return wire.encode_summary(wire.Summary(trial.high - trial.low * (len(policies) - 1), 0.0))
-        if answer := self._recall.answer_to(_TRIAL_PLACE, call):
+            return wire.encode_evaluation_result(
+                wire.EvaluationResult(evaluation.high - evaluation.low * (len(policies) - 1), 0.0)
+            )
+        if answer := self._cache.answer_to(_EVALUATION_PLACE, call):
             return answer
-        self._workload.check(self._joining.memory, trial.episodes, kept=trial.episodes)
+        self._workload.check(self._joining.memory, evaluation.episodes, kept=evaluation.episodes)
         stream = stream_key(self._seed, "certificate")
         try:
-            samples: Any = sample_returns(self._task, self._workers, policies, stream, [self._agent], *trial)
+            samples: Any = sample_returns(self._task, self._workers, policies, stream, [self._agent], *evaluation)
         except (InputError, AgentFailure) as error:
             return self._failure(str(error))
-        answer = wire.encode_summary(wire.Summary(float(np.mean(samples)), float(np.var(samples, ddof=1))))
-        self._recall.rewind(_TRIAL_PLACE)
-        self._recall.keep(_TRIAL_PLACE, call, answer, {})
+        answer = wire.encode_evaluation_result(
+            wire.EvaluationResult(float(np.mean(samples)), float(np.var(samples, ddof=1)))
+        )
+        self._cache.rewind(_EVALUATION_PLACE)
+        self._cache.keep(_EVALUATION_PLACE, call, answer, {})
         return answer
 
     def _failure(self, cause: str) -> bytes:

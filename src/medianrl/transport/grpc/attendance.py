@@ -28,12 +28,12 @@ class Call:
     deadline: float
     final: bool = False
     """No call follows, so it need not wait out its deadline when too many answers were invalid."""
-    ticket: int = 0
-    heard: set[int] = field(default_factory=set)
+    id: int = 0
+    answered: set[int] = field(default_factory=set)
     valid: int = 0
 
 
-class Roll:
+class Attendance:
     """A call waits for the awaited agents. One that misses a deadline is not awaited until it is prompt or reconnects.
 
     Even then it must wait out the penalty, which all share, so that taking turns at being late gains nothing.
@@ -53,11 +53,11 @@ class Roll:
         )
         self._patience, self._longest = patience, longest
         self._call: Call | None = None
-        self._tickets, self._opened, self._complete = 0, asyncio.Event(), asyncio.Event()
+        self._last_id, self._opened, self._complete = 0, asyncio.Event(), asyncio.Event()
         self._short_for, self._next_notice = 0.0, min(_FIRST_NOTICE, patience / 2)
         self._told, self._discarded = Counter[tuple[int, str, str]](), Counter[str]()
 
-    def tell(self, agent: int, event: str, detail: str = "", level: int = logging.WARNING, kind: str = "") -> None:
+    def log(self, agent: int, event: str, detail: str = "", level: int = logging.WARNING, kind: str = "") -> None:
         """The first of its `kind`, the tenth, the hundredth and so on, so that no agent can fill the log."""
         self._told[agent, event, kind] = count = self._told[agent, event, kind] + 1
         if str(count).rstrip("0") == "1":
@@ -66,7 +66,7 @@ class Roll:
 
     def discard(self, agent: int, reason: str) -> None:
         self._discarded[reason] += 1
-        self.tell(agent, f"had a message dropped as {reason}")
+        self.log(agent, f"had a message dropped as {reason}")
 
     def expect(self, agent: int) -> None:
         """It has connected, or is otherwise ready for a call."""
@@ -77,7 +77,7 @@ class Roll:
             return
         self._missed.pop(agent, None)
         self._awaited.add(agent)
-        if self._call and agent not in self._call.heard:
+        if self._call and agent not in self._call.answered:
             self._waiting_for.add(agent)
 
     def excuse(self, agent: int) -> None:
@@ -86,7 +86,7 @@ class Roll:
         self._waiting_for.discard(agent)
 
     async def next_call(self, agent: int) -> Call:
-        while not self._call or agent in self._call.heard or agent in self._resting:
+        while not self._call or agent in self._call.answered or agent in self._resting:
             await self._opened.wait()
         self._asked_at[agent] = time.monotonic()
         return self._call
@@ -97,15 +97,15 @@ class Roll:
         self._opened.set()
         self._opened = asyncio.Event()
 
-    def hear(self, agent: int, call: Call, body: bytes) -> None:
+    def receive(self, agent: int, call: Call, body: bytes) -> None:
         """Its answer to `call`, which may be over."""
         took = time.monotonic() - self._asked_at.pop(agent)
         if agent in self._missed:
             self._missed[agent] = took <= call.deadline
-        if call is not self._call or agent in call.heard:
+        if call is not self._call or agent in call.answered:
             self._resting.add(agent)  # if it began the open call now, it would stay behind the others
-            return self.discard(agent, "repeated" if agent in call.heard else "late")
-        call.heard.add(agent)
+            return self.discard(agent, "repeated" if agent in call.answered else "late")
+        call.answered.add(agent)
         if agent in self._waiting_for:
             self._waiting_for.remove(agent)
             self._last_awaited = time.monotonic()
@@ -119,9 +119,9 @@ class Roll:
         if not self._waiting_for:
             self._complete.set()
 
-    async def hold(self, call: Call, patrol: Callable[[], None]) -> Counter[str]:
+    async def broadcast(self, call: Call, patrol: Callable[[], None]) -> Counter[str]:
         """Returns the messages discarded since the last call. `patrol` runs a few times a second."""
-        self._tickets = call.ticket = self._tickets + 1
+        self._last_id = call.id = self._last_id + 1
         patrol()
         for agent in [agent for agent, fit in self._missed.items() if fit and agent not in self._asked_at]:
             self.expect(agent)
@@ -136,7 +136,7 @@ class Roll:
             in_vain = min(now - self._last_awaited, call.deadline)
             self._penalty_ends = max(self._penalty_ends, now - _PENALTY * call.deadline) + _PENALTY * in_vain
         for agent in sorted(self._waiting_for):
-            self.tell(agent, "missed a deadline", call.title)
+            self.log(agent, "missed a deadline", call.title)
             self.excuse(agent)
             self._missed[agent] = False
         discarded, self._discarded = self._discarded, Counter()
@@ -148,17 +148,17 @@ class Roll:
         Without that, the first to arrive would close the round on the rest. Invalid answers stand in for valid ones
         only if too few agents are left or half the patience is spent, or liars could close it on the slow and honest.
         """
-        closes, overdue, answered, now = None, False, False, time.monotonic()
+        closes, overdue, quorate, now = None, False, False, time.monotonic()
         while call.valid < call.quorum or self._waiting_for:
-            possible = call.valid + len(self.present.keys() - call.heard)
+            possible = call.valid + len(self.present.keys() - call.answered)
             hopeless = possible < call.quorum or self._short_for >= self._patience / 2
-            answered = answered or (len(call.heard) if hopeless else call.valid) >= call.quorum
-            if answered and call.final and not self._waiting_for:
+            quorate = quorate or (len(call.answered) if hopeless else call.valid) >= call.quorum
+            if quorate and call.final and not self._waiting_for:
                 break
-            if (closes is None and (answered or possible >= call.quorum)) or (overdue and answered):
+            if (closes is None and (quorate or possible >= call.quorum)) or (overdue and quorate):
                 closes, overdue = now + call.deadline, False
             if closes is not None and now >= closes:
-                if answered:
+                if quorate:
                     break
                 overdue = True
             if self._resting and (overdue or not self._waiting_for):  # the quorum needs them

@@ -20,10 +20,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _STOP_CHECK = 0.05, 2.0, 0.5
 _log = logging.getLogger("medianrl")
 
 
-class Speaker(Protocol):
-    greeting: bytes
+class Handler(Protocol):
+    hello: bytes
 
-    def accept(self, terms: bytes) -> None: ...
+    def accept(self, settings: bytes) -> None: ...
 
     def answer(self, call: bytes) -> bytes: ...
 
@@ -44,7 +44,7 @@ def open_channel(
     return api.secure_channel(f"dns:///{address}", keys, options)
 
 
-class Link:
+class Client:
     """It takes no message longer than `longest`, and gives up after `patience` seconds without a server."""
 
     def __init__(
@@ -54,13 +54,13 @@ class Link:
         self._patience, self._stopping, self._admissions = patience, stopping, 0
         self._timeout = wire.LONGEST_TIMEOUT
 
-    def attend(self, speaker: Speaker) -> bool:
+    def run(self, handler: Handler) -> bool:
         """Until the server has finished (True), or `stopping` says so."""
         lost, pause = None, _FIRST_PAUSE
         while not self._stopping():
             admissions = self._admissions
             try:
-                return self._converse(speaker)
+                return self._exchange(handler)
             except wire.Malformed as error:
                 raise InputError(f"the server sent a bad message ({error}); do both run the same medianrl?") from None
             except grpc.RpcError as error:
@@ -99,11 +99,11 @@ class Link:
             )
         return reason
 
-    def _converse(self, speaker: Speaker) -> bool:
+    def _exchange(self, handler: Handler) -> bool:
         outbox, streams = queue.SimpleQueue[bytes | None](), list[Any]()
 
         def outgoing() -> Iterator[bytes]:
-            yield speaker.greeting
+            yield handler.hello
             while True:
                 try:
                     if (message := outbox.get(timeout=_STOP_CHECK)) is None:
@@ -117,7 +117,7 @@ class Link:
             method = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
             streams.append(incoming := method(outgoing(), metadata=[(wire.TIMEOUT, str(self._timeout))]))
             try:
-                speaker.accept(next(incoming, b""))
+                handler.accept(next(incoming, b""))
                 self._admissions += 1
                 _log.info("joined %s as %s", self._address, self._identity.name)
                 for message in incoming:
@@ -125,8 +125,8 @@ class Link:
                         return False
                     if outbox.qsize() > 1:
                         raise wire.Malformed("it calls without taking the answers")
-                    ticket, call = wire.unframe(message)
-                    outbox.put(wire.frame(ticket, speaker.answer(call)))
+                    call_id, call = wire.unframe(message)
+                    outbox.put(wire.frame(call_id, handler.answer(call)))
                 return True
             finally:
                 incoming.cancel()

@@ -17,8 +17,8 @@ from medianrl.training.plan import Plan
 from medianrl.transport.base import Federation, Review
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.attendance import Call
-from medianrl.transport.grpc.server import Hub
-from medianrl.transport.grpc.wire import Shape, Spaces, Terms
+from medianrl.transport.grpc.server import Server
+from medianrl.transport.grpc.wire import Hello, Settings, Shape
 
 _FAREWELL_SECONDS = 2.0
 
@@ -31,14 +31,14 @@ class FleetFederation(Federation):
         self._plan, self._listening, self._discarded = plan, listening, Counter[str]()
         self._defence: Defence = plan.server.defence  # type: ignore[attr-defined]
         assumed = plan.task.rewards if options.algorithm == "certified" else None
-        terms = Terms(
+        settings = Settings(
             shapes=(Shape.of(architecture),),
             horizon=plan.task.horizon,
             learning={name: getattr(options, name) for name in LEARNING_OPTIONS},
             reward_bound=max(*map(abs, assumed), 1e-30) if assumed else None,
         )
         numbers = architecture.size + 2 * architecture.observations.size
-        self._hub = Hub(listening, options.agents, Spaces.of(architecture), terms, numbers)
+        self._server = Server(listening, options.agents, Hello.of(architecture), settings, numbers)
 
     def ask(self, request: Request, state: State) -> tuple[Answers, State]:
         answers, steps, episodes = Answers({}, {}, 0), [], len(request.episodes)
@@ -47,17 +47,19 @@ class FleetFederation(Federation):
             if (failure := wire.failure_in(body)) is not None:
                 if failure:
                     answers.failures[agent] = failure
-                    self._hub.roll.tell(agent, "failed", failure)
+                    self._server.attendance.log(agent, "failed", failure)
                 return False
             report, claimed = wire.decode_report(body)
             answers.reports[agent] = report  # type: ignore[assignment]
             steps.append(min(max(claimed, episodes), episodes * self._plan.task.horizon))
             if faults := admit({0: report}, request, 1).dropped:
-                self._hub.roll.tell(agent, f"had a message dropped as {faults[0]}")
+                self._server.attendance.log(agent, f"had a message dropped as {faults[0]}")
             return not faults
 
         body, deadline = wire.encode_request(request), self._listening.deadline
-        self._discarded += self._hub.hold(Call(f"round {request.round}", body, read, self._defence.quorum, deadline))
+        self._discarded += self._server.broadcast(
+            Call(f"round {request.round}", body, read, self._defence.quorum, deadline)
+        )
         return answers._replace(steps=sum(steps)), state
 
     def review(self, reports: Admitted) -> Review:
@@ -81,10 +83,10 @@ class FleetFederation(Federation):
         return files
 
     def dismiss(self, policy: Policy) -> None:
-        self._hub.finished = True
+        self._server.finished = True
         body = wire.encode_request(Request(0, policy.params, policy.scaling, range(0)), wire.RESULT)
         deadline = min(_FAREWELL_SECONDS, self._listening.deadline)
-        self._hub.hold(Call("the trained policy", body, lambda agent, body: True, 0, deadline, final=True))
+        self._server.broadcast(Call("the trained policy", body, lambda agent, body: True, 0, deadline, final=True))
 
     def close(self) -> None:
-        self._hub.close()
+        self._server.close()

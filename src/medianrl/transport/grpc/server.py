@@ -20,14 +20,14 @@ from cryptography import x509
 from medianrl.core.errors import InputError
 from medianrl.options.fleet import Listening, is_loopback
 from medianrl.transport.grpc import wire
-from medianrl.transport.grpc.attendance import Call, Roll
+from medianrl.transport.grpc.attendance import Attendance, Call
 from medianrl.transport.grpc.certificates import fingerprint, load_identity, name_of
 from medianrl.transport.grpc.enrolment import Roster
-from medianrl.transport.grpc.wire import Spaces, Terms
+from medianrl.transport.grpc.wire import Hello, Settings
 
 Result = TypeVar("Result")
 _Code = grpc.StatusCode
-_MOST_STREAMS, _GREETING_SECONDS, _GRACE_SECONDS = 8, 30, 1.0
+_MOST_STREAMS, _HELLO_SECONDS, _GRACE_SECONDS = 8, 30, 1.0
 _SLACK_BYTES = 65_536  # an answer that is too long by less is dropped; by more, gRPC ends the stream unread
 _STRAYS_PER_PAUSE, _PAUSE_SECONDS = 10, 0.002
 _FREE_TAKEOVERS, _TAKEOVER_SECONDS = 10, 60
@@ -69,15 +69,15 @@ class _Stream:
             self.task.cancel()
 
 
-class Hub:
+class Server:
     """`numbers` is how many a valid answer holds."""
 
-    def __init__(self, listening: Listening, agents: int, spaces: Spaces, terms: Terms, numbers: int) -> None:
+    def __init__(self, listening: Listening, agents: int, hello: Hello, settings: Settings, numbers: int) -> None:
         self._identity = load_identity(listening.credentials, "server")
         self._roster, self._agents = Roster(self._identity.folder), agents
-        self._spaces, self._terms, self._longest = spaces, terms.encode(), wire.longest_answer(numbers)
+        self._hello, self._settings, self._longest = hello, settings.encode(), wire.longest_answer(numbers)
         enrolled = [agent for agent in self._roster.numbers.values() if agent < agents]
-        self.roll, self._streams = Roll(enrolled, listening.longest_wait, self._longest), Counter[int]()
+        self.attendance, self._streams = Attendance(enrolled, listening.longest_wait, self._longest), Counter[int]()
         self._latest: dict[int, _Stream] = {}
         """Each agent's latest stream, connected or not, for as long as its certificate is good."""
         self._takeovers: dict[int, float] = {}
@@ -85,7 +85,7 @@ class Hub:
         self._expiry = x509.load_pem_x509_certificate(self._identity.certificate).not_valid_after_utc.timestamp()
         self.finished = False
         """Unless this is set before it closes, the agents will look for the server again."""
-        self._server = _run(self._start(listening.listen))
+        self._grpc = _run(self._start(listening.listen))
         reach = "this machine only" if is_loopback(listening.listen) else "other machines too"
         _log.info("listening on %s (%s)", listening.listen, reach)
 
@@ -98,7 +98,7 @@ class Hub:
         ]
         if hasattr(os, "sysconf") and (files := os.sysconf("SC_OPEN_MAX")) > _SPARE_FILES:  # the run must still save
             options += [("grpc.max_allowed_incoming_connections", min(files - _SPARE_FILES, 2**30))]
-        method = {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._attend)}
+        method = {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._handle_stream)}
         server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, method)], options=options)
         keys = [(self._identity.key, self._identity.certificate)]
         try:
@@ -108,15 +108,15 @@ class Hub:
         await server.start()
         return server
 
-    def hold(self, call: Call) -> Counter[str]:
+    def broadcast(self, call: Call) -> Counter[str]:
         """Put the call to every agent, and wait until it is over. Returns the messages discarded, by reason."""
-        return _run(self.roll.hold(call, self._patrol))
+        return _run(self.attendance.broadcast(call, self._patrol))
 
     def close(self) -> None:
         async def stop() -> None:
-            for stream in self.roll.present.values():
+            for stream in self.attendance.present.values():
                 stream.end(*(_Code.OK,) if self.finished else (_Code.UNAVAILABLE, "the server has stopped"))
-            await self._server.stop(_GRACE_SECONDS)
+            await self._grpc.stop(_GRACE_SECONDS)
 
         _run(stop())
 
@@ -134,13 +134,13 @@ class Hub:
             if objection := self._objection(stream):
                 _log.warning("agent %d was put out: %s", agent, objection)
                 del self._latest[agent]
-                self.roll.excuse(agent)
+                self.attendance.excuse(agent)
                 stream.end(_Code.PERMISSION_DENIED, objection)
         if not self._expired and time.time() > self._expiry:
             self._expired = True
             _log.warning("the server's certificate has expired, so no agent can connect; renew it, and resume the run")
 
-    async def _attend(self, _: Any, context: Any) -> None:
+    async def _handle_stream(self, _: Any, context: Any) -> None:
         self._roster.refresh()
         certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
         stream = _Stream(certificate, asyncio.current_task(), unquote(context.peer()).partition(":")[2])
@@ -152,10 +152,10 @@ class Hub:
                 raise
             code, reason = stream.ending
         finally:
-            if self.roll.present.get(agent) is stream:
-                del self.roll.present[agent]
+            if self.attendance.present.get(agent) is stream:
+                del self.attendance.present[agent]
                 if not stream.ending:
-                    self.roll.tell(agent, "left", "it hung up, fell silent, or sent far too long a message")
+                    self.attendance.log(agent, "left", "it hung up, fell silent, or sent far too long a message")
         context.set_code(code)
         context.set_details(reason)
 
@@ -171,25 +171,25 @@ class Hub:
         self._streams[agent] += 1
         context.add_done_callback(lambda _: self._streams.subtract([agent]))
         try:
-            async with asyncio.timeout(_GREETING_SECONDS):
-                greeting = await context.read()
-            misfit = self._spaces.misfit(Spaces.decode(greeting or b""))
+            async with asyncio.timeout(_HELLO_SECONDS):
+                hello = await context.read()
+            mismatch = self._hello.mismatch(Hello.decode(hello or b""))
         except (wire.Malformed, TimeoutError):
             return self._refuse(agent, _Code.UNAVAILABLE, "it did not state its spaces")
-        if misfit:
-            return self._refuse(agent, _Code.FAILED_PRECONDITION, misfit, kind="spaces")
+        if mismatch:
+            return self._refuse(agent, _Code.FAILED_PRECONDITION, mismatch, kind="spaces")
 
-        if (earlier := self.roll.present.get(agent)) and not earlier.ending:
+        if (earlier := self.attendance.present.get(agent)) and not earlier.ending:
             if not self._may_take_over(agent):
                 return self._refuse(agent, _Code.UNAVAILABLE, "its certificate is taken over too often")
             _log.warning("agent %d: a connection from %s took over from that of %s", agent, stream.peer, earlier.peer)
             earlier.end(_Code.ALREADY_EXISTS, "another process has joined with the same certificate")
-        self.roll.present[agent] = self._latest[agent] = stream
-        self.roll.expect(agent)
-        self.roll.tell(agent, "joined", level=logging.INFO)
+        self.attendance.present[agent] = self._latest[agent] = stream
+        self.attendance.expect(agent)
+        self.attendance.log(agent, "joined", level=logging.INFO)
         try:
-            await context.write(self._terms)
-            await self._converse(agent, context)
+            await context.write(self._settings)
+            await self._exchange(agent, context)
         except grpc.aio.InternalError:  # a write to a stream that has just broken
             pass
         return _Code.UNAVAILABLE, "the stream ended"
@@ -204,26 +204,26 @@ class Hub:
 
     def _refuse(self, agent: int, code: Any, reason: str, kind: str = "") -> tuple[Any, str]:
         """A reason that quotes the agent needs a `kind` to be counted under."""
-        self.roll.tell(agent, "was refused", reason, kind=kind or reason)
+        self.attendance.log(agent, "was refused", reason, kind=kind or reason)
         return code, reason
 
-    async def _converse(self, agent: int, context: Any) -> None:
+    async def _exchange(self, agent: int, context: Any) -> None:
         """One call and one read at a time, so that nothing queues here for a slow agent or a flooding one."""
         answered, strays = None, count(1)
         while True:
-            call = await self.roll.next_call(agent)
-            await context.write(wire.frame(call.ticket, call.body))
+            call = await self.attendance.next_call(agent)
+            await context.write(wire.frame(call.id, call.body))
             while True:
                 if (message := await context.read()) is grpc.aio.EOF:
                     return
                 try:
-                    ticket, body = wire.unframe(message)
-                    if ticket == call.ticket:
+                    call_id, body = wire.unframe(message)
+                    if call_id == call.id:
                         break
-                    self.roll.discard(agent, "repeated" if ticket == answered else "wrong round")
+                    self.attendance.discard(agent, "repeated" if call_id == answered else "wrong round")
                 except wire.Malformed:
-                    self.roll.discard(agent, "malformed")
+                    self.attendance.discard(agent, "malformed")
                 if next(strays) % _STRAYS_PER_PAUSE == 0:
                     await asyncio.sleep(_PAUSE_SECONDS)
-            self.roll.hear(agent, call, body)
-            answered = ticket
+            self.attendance.receive(agent, call, body)
+            answered = call_id

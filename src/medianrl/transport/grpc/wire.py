@@ -1,7 +1,7 @@
 """The bytes between the server and an agent. Numbers are little-endian, and arrays are float64.
 
-An agent keeps one stream open. It sends its spaces and gets the terms (terms.py). Then it gets one call at a time,
-and answers it. A call or an answer is a frame: MAGIC, the call's ticket, a letter for its kind, a fixed head, arrays.
+An agent keeps one stream open. It sends a Hello and gets the Settings. Then it gets one call at a time,
+and answers it. A call or an answer is a frame: MAGIC, the call's id, a letter for its kind, a fixed head, arrays.
 No length is taken from a message and allocated: decoding only slices what has arrived.
 """
 
@@ -33,7 +33,7 @@ _WIDEST_WINDOW = 2**24
 _MAGIC, _FRAME = b"mRL1", struct.Struct("<4sQ")
 GRADIENT, EVALUATION, RESULT, FAILURE = b"G", b"E", b"R", b"F"
 _REQUEST, _REPORT = struct.Struct("<cQQQ?"), struct.Struct("<cqqdQ")
-_TRIAL, _SUMMARY = struct.Struct("<cQ?dd"), struct.Struct("<cdd")
+_EVALUATION_REQUEST, _EVALUATION_RESULT = struct.Struct("<cQ?dd"), struct.Struct("<cdd")
 _LONGEST_SPACE = 120
 _Word = Annotated[str, Field(max_length=200)]
 
@@ -42,7 +42,7 @@ class Malformed(ValueError):
     pass
 
 
-class Trial(NamedTuple):
+class EvaluationRequest(NamedTuple):
     """A call to evaluate one policy, or its gain over a second."""
 
     episodes: int
@@ -51,7 +51,7 @@ class Trial(NamedTuple):
     high: float
 
 
-class Summary(NamedTuple):
+class EvaluationResult(NamedTuple):
     mean: float
     variance: float
 
@@ -78,8 +78,8 @@ def transport_options(longest: int, timeout: int) -> list[tuple[str, Any]]:
     ]
 
 
-def frame(ticket: int, body: bytes) -> bytes:
-    return _FRAME.pack(_MAGIC, ticket) + body
+def frame(call_id: int, body: bytes) -> bytes:
+    return _FRAME.pack(_MAGIC, call_id) + body
 
 
 def unframe(message: bytes) -> tuple[int, bytes]:
@@ -109,13 +109,13 @@ def decode_request(body: bytes, kind: bytes) -> tuple[int, range, bool, Floats]:
     return round, range(first, first + count), measuring, numbers
 
 
-def encode_trial(trial: Trial, arrays: Sequence[Floats]) -> bytes:
-    return _TRIAL.pack(EVALUATION, *trial) + _pack(arrays)
+def encode_evaluation_request(evaluation: EvaluationRequest, arrays: Sequence[Floats]) -> bytes:
+    return _EVALUATION_REQUEST.pack(EVALUATION, *evaluation) + _pack(arrays)
 
 
-def decode_trial(body: bytes) -> tuple[Trial, Floats]:
-    head, numbers = _unpack(_TRIAL, EVALUATION, body)
-    return Trial(*head), numbers
+def decode_evaluation_request(body: bytes) -> tuple[EvaluationRequest, Floats]:
+    head, numbers = _unpack(_EVALUATION_REQUEST, EVALUATION, body)
+    return EvaluationRequest(*head), numbers
 
 
 def encode_report(report: Mapping[str, Any], steps: int) -> bytes:
@@ -135,15 +135,15 @@ def decode_report(body: bytes) -> tuple[dict[str, Any], int]:
     return report, steps
 
 
-def encode_summary(summary: Summary) -> bytes:
-    return _SUMMARY.pack(EVALUATION, *summary)
+def encode_evaluation_result(result: EvaluationResult) -> bytes:
+    return _EVALUATION_RESULT.pack(EVALUATION, *result)
 
 
-def decode_summary(body: bytes) -> Summary:
-    head, rest = _unpack(_SUMMARY, EVALUATION, body)
+def decode_evaluation_result(body: bytes) -> EvaluationResult:
+    head, rest = _unpack(_EVALUATION_RESULT, EVALUATION, body)
     if len(rest):
         raise Malformed("it is too long")
-    return Summary(*head)
+    return EvaluationResult(*head)
 
 
 def encode_failure(cause: str) -> bytes:
@@ -177,8 +177,8 @@ class _Message(Checked):
             raise Malformed(printable(f"{'.'.join(map(str, error['loc']))} {error['msg']}")) from None
 
 
-class Spaces(_Message):
-    """An agent's first message."""
+class Hello(_Message):
+    """An agent's first message, which describes its spaces."""
 
     observations: _Word
     actions: _Word
@@ -187,7 +187,7 @@ class Spaces(_Message):
     def of(cls, owner: Task | Architecture) -> Self:
         return cls(observations=_signature(owner.observations), actions=_signature(owner.actions))
 
-    def misfit(self, theirs: Self) -> str | None:
+    def mismatch(self, theirs: Self) -> str | None:
         for kind, ours in self:
             if getattr(theirs, kind) != ours:
                 return f"its {kind} are {printable(getattr(theirs, kind))}, and the run's are {ours}"
@@ -236,7 +236,7 @@ class Shape(_Message):
         return Architecture(observations=task.observations, actions=task.actions, **dict(self))
 
 
-class Terms(_Message):
+class Settings(_Message):
     """The server's first message."""
 
     longest: ClassVar[int] = 2**26  # it has a centre and a unit for each number of an action
