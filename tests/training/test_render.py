@@ -13,7 +13,7 @@ from medianrl.envs.cartpole import CARTPOLE
 from medianrl.envs.drawing import picture_of
 from medianrl.envs.stepping import InNumPy
 from medianrl.envs.swingup import SWINGUP
-from medianrl.training.render import MOST_FRAMES, Film
+from medianrl.training.render import MOST_FRAMES, GifRecorder
 
 TINY = {"rounds": 1, "agents": 1, "episodes": 2, "workers": 1}
 
@@ -137,12 +137,12 @@ def test_without_draw_the_observation_is_shown():
 @pytest.mark.parametrize(
     ("steps", "fps", "seconds"), [(1, 50, 0.02), (200, 30, 200 / 30), (470, 500, 0.94), (100_001, 50, 60)]
 )
-def test_a_film_is_bounded_and_keeps_time(steps, fps, seconds):
-    film, drawn = Film(fps), []
+def test_a_gif_is_bounded_and_keeps_time(steps, fps, seconds):
+    recorder, drawn = GifRecorder(fps), []
     for time in range(steps + 1):
-        film.see(lambda time=time: drawn.append(time) or Image.fromarray(dot_at(time * 479 // steps, 480)))
-        assert len(film._frames) < MOST_FRAMES
-    frames, durations = read_gif(io.BytesIO(film.encode()))
+        recorder.add(lambda time=time: drawn.append(time) or Image.fromarray(dot_at(time * 479 // steps, 480)))
+        assert len(recorder._frames) < MOST_FRAMES
+    frames, durations = read_gif(io.BytesIO(recorder.encode()))
     assert len(drawn) < 6 * MOST_FRAMES
     assert (len(frames) <= MOST_FRAMES, min(durations) >= 20, frames[-1, 0, -1, 0] > 0) == (True, True, True)
     np.testing.assert_allclose(

@@ -76,14 +76,16 @@ def _draw(sweep: Sweep, matrices: Sequence[Matrix], series: Sequence[Series], x_
 
     from medianrl.experiments import charts
     from medianrl.experiments.page import Tiles, render_page
-    from medianrl.training.figures import warn_of_boxes
+    from medianrl.training.figures import warn_of_missing_glyphs
 
     files: dict[str, bytes] = {}
-    boxes: set[str] = set()
+    missing_glyphs: set[str] = set()
 
     def save(figure: Any, stem: str, **settings: Any) -> bytes:
         for kind, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
-            boxes.update(figure.save(stream := io.BytesIO(), format=kind, dpi="figure", metadata=metadata, **settings))
+            missing_glyphs.update(
+                figure.save_quietly(stream := io.BytesIO(), format=kind, dpi="figure", metadata=metadata, **settings)
+            )
             files[f"{stem}.{kind}"] = stream.getvalue()
         return stream.getvalue()
 
@@ -97,7 +99,7 @@ def _draw(sweep: Sweep, matrices: Sequence[Matrix], series: Sequence[Series], x_
         for index, suffix in _drawn([each.matrices[0] for each in series], [each.title for each in series]):
             tiled = charts.draw_shares(series[index], sweep.policy)
             shares[index] = tiled.tiles(save(tiled.figure, f"share{suffix}"))
-    warn_of_boxes(boxes)
+    warn_of_missing_glyphs(missing_glyphs)
     page = render_page(sweep, list(zip(matrices, curves, strict=True)), list(zip(series, shares, strict=True)))
     return files | {PAGE: _encoded(page)}
 

@@ -30,16 +30,16 @@ _RARE = 1e-3
 
 
 @dataclass(frozen=True)
-class Findings:
-    """Of episodes with random actions."""
+class EnvCheckResult:
+    """What `check_env` measured over episodes of random actions."""
 
     episodes: int
     lengths: dict[str, float]
     returns: dict[str, float]
     compared: int
-    """Steps that were repeated in NumPy."""
+    """How many steps were repeated in NumPy."""
     differing: int
-    """Values that differed there, rarely enough to be put down to rounding."""
+    """How many values differed from NumPy's: few enough to be put down to rounding."""
     steps_per_second: float
     """On one core, with the default network and no gradients."""
 
@@ -55,8 +55,11 @@ class Findings:
         )
 
 
-def check_env(env: CompiledEnv | str, **options: Any) -> Findings:
-    """Raises InputError for the first fault. The options are `env_args`, `episodes`, `horizon` and `seed`."""
+def check_env(env: CompiledEnv | str, **options: Any) -> EnvCheckResult:
+    """Check a compiled environment over episodes of random actions, and time it.
+
+    Raises InputError for the first fault. The options are `env_args`, `episodes`, `horizon` and `seed`.
+    """
     asked, found = EnvCheck.check(options), find_env(env)
     if not isinstance(found, CompiledEnv):
         raise InputError("env: must be a CompiledEnv; for a Gymnasium environment use gymnasium.utils.env_checker")
@@ -76,30 +79,37 @@ def check_env(env: CompiledEnv | str, **options: Any) -> Findings:
         began, steps = time.perf_counter(), 0
         while (seconds := time.perf_counter() - began) < _TIMED_SECONDS or not steps:
             steps += sum(int(block.lengths.sum()) for block in simulator.play(job))
-    return Findings(asked.episodes, _spread(lengths), _spread(returns), compared, differing, steps / seconds)
+    return EnvCheckResult(
+        asked.episodes, _statistics(lengths), _statistics(returns), compared, differing, steps / seconds
+    )
 
 
-def _spread(values: Any) -> dict[str, float]:
+def _statistics(values: Any) -> dict[str, float]:
     return {name: float(getattr(values, name)()) for name in ("mean", "min", "max")}
 
 
 def _compare(task: CompiledTask, job: Job) -> tuple[int, int]:
-    """NumPy starts each step from the compiled state, since in a chaotic task two whole episodes drift apart."""
-    plain = InNumPy(task.env, task.settings[0])
-    tried, wrong, sizes, examples = Counter[str](), Counter[str](), dict[str, float](), dict[str, str]()
-    for step in play_stepwise(OnLanes(task.env, plain.constants), job, min(task.horizon, _MOST_COMPARED_STEPS)):
-        for name, ours, theirs in _pairs(plain, step):
-            if not (finite := np.isfinite(ours) & np.isfinite(theirs)).all():
-                raise InputError(f"env: {name} is a NaN or an infinity {_place(step, ~finite)}")
-            sizes[name] = max(sizes.get(name, 1e-3), abs(theirs).max())
-            differs = abs(ours - theirs) > _TOLERANCE * sizes[name]
+    """Repeat compiled steps in NumPy. Returns how many steps were compared, and how many values differed.
+
+    NumPy starts each step from the compiled state, since in a chaotic task two whole episodes drift apart.
+    """
+    in_numpy = InNumPy(task.env, task.settings[0])
+    tried, wrong, scales, examples = Counter[str](), Counter[str](), dict[str, float](), dict[str, str]()
+    for step in play_stepwise(OnLanes(task.env, in_numpy.constants), job, min(task.horizon, _MOST_COMPARED_STEPS)):
+        for name, compiled, expected in _compared_values(in_numpy, step):
+            if not (finite := np.isfinite(compiled) & np.isfinite(expected)).all():
+                raise InputError(f"env: {name} is a NaN or an infinity {_where(step, ~finite)}")
+            scales[name] = max(scales.get(name, 1e-3), abs(expected).max())
+            differs = abs(compiled - expected) > _TOLERANCE * scales[name]
             tried[name] += len(differs)
             wrong[name] += int(differs.sum())
             if differs.any() and name not in examples:
-                examples[name] = f"{ours[differs][0]:.7g} against {theirs[differs][0]:.7g} {_place(step, differs)}"
+                examples[name] = (
+                    f"{compiled[differs][0]:.7g} against {expected[differs][0]:.7g} {_where(step, differs)}"
+                )
         _check_ranges(task, step)
         if step.time == 0:
-            picture_of(plain, step.state)
+            picture_of(in_numpy, step.state)
     for name, example in examples.items():
         if wrong[name] > max(_RARE * tried[name], 2):
             raise InputError(
@@ -109,15 +119,15 @@ def _compare(task: CompiledTask, job: Job) -> tuple[int, int]:
     return tried["reward"], wrong.total()
 
 
-def _pairs(plain: InNumPy, step: Step) -> Iterator[tuple[str, Floats, Floats]]:
+def _compared_values(in_numpy: InNumPy, step: Step) -> Iterator[tuple[str, Floats, Floats]]:
     """Each value's name, its compiled results and NumPy's."""
     if step.time == 0:
         names = map("reset's state[{}]".format, range(len(step.state)))
-        yield from zip(names, step.state, plain.reset(step.keys), strict=True)
+        yield from zip(names, step.state, in_numpy.reset(step.keys), strict=True)
     names = map("observation[{}]".format, range(len(step.observation)))
-    yield from zip(names, step.observation, plain.observe(step.state), strict=True)
+    yield from zip(names, step.observation, in_numpy.observe(step.state), strict=True)
     results = [*map("step's state[{}]".format, range(len(step.state))), "reward", "terminated"]
-    yield from zip(results, step.result, plain.step(step.state, step.action, step.keys, step.time), strict=True)
+    yield from zip(results, step.result, in_numpy.step(step.state, step.action, step.keys, step.time), strict=True)
 
 
 def _check_ranges(task: CompiledTask, step: Step) -> None:
@@ -134,9 +144,9 @@ def _check_ranges(task: CompiledTask, step: Step) -> None:
         rules.append(("the observation", seen, fits, f"a whole number below states={states}"))
     for name, values, fits, rule in rules:
         if not fits.all():
-            raise InputError(f"env: {name} must be {rule}, but is {values[~fits][0]:.7g} {_place(step, ~fits)}")
+            raise InputError(f"env: {name} must be {rule}, but is {values[~fits][0]:.7g} {_where(step, ~fits)}")
 
 
-def _place(step: Step, marked: Any) -> str:
+def _where(step: Step, marked: Any) -> str:
     state, action = (", ".join(map("{:.6g}".format, rows[:, marked.argmax()])) for rows in (step.state, step.action))
     return f"at step {step.time}, from state ({state}) and action ({action})"

@@ -1,4 +1,4 @@
-"""A run's pictures."""
+"""The figures of a run, and the Figure class that all of medianrl's figures use."""
 
 import io
 import logging
@@ -24,7 +24,7 @@ _MOST_LABELS = 40
 
 
 class Figure(figure.Figure):
-    """Shows itself in a notebook, without pyplot and its global state."""
+    """A Matplotlib figure that finds fonts for any script, and shows in a notebook without pyplot."""
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
@@ -32,17 +32,17 @@ class Figure(figure.Figure):
         return image.getvalue()
 
     def savefig(self, *arguments: Any, **settings: Any) -> None:
-        warn_of_boxes(self.save(*arguments, **settings))
+        warn_of_missing_glyphs(self.save_quietly(*arguments, **settings))
 
-    def save(self, *arguments: Any, **settings: Any) -> set[str]:
-        """`savefig`, which leaves it to the caller to tell of the characters that no font has."""
-        boxes = self.choose_fonts()
+    def save_quietly(self, *arguments: Any, **settings: Any) -> set[str]:
+        """`savefig` that returns the characters which no font has, instead of warning of them."""
+        missing = self.add_fallback_fonts()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             super().savefig(*arguments, **settings)
-        return boxes
+        return missing
 
-    def choose_fonts(self) -> set[str]:
+    def add_fallback_fonts(self) -> set[str]:
         """Give each text further fonts for the characters that its own lacks. Returns those that none has."""
         lacking = {}
         for text in self.findobj(Text):
@@ -51,16 +51,17 @@ class Figure(figure.Figure):
                 lacking[text] = {
                     each for each in text.get_text() if each != "\n" and not font.get_char_index(ord(each))
                 }
-        families, boxes = _fonts_for(frozenset().union(*lacking.values()))
+        families, missing = _fonts_for(frozenset().union(*lacking.values()))
         for text in filter(lacking.get, lacking):
             text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *families])))
-        return set(boxes)
+        return set(missing)
 
 
 @lru_cache
 def _fonts_for(characters: frozenset[str]) -> tuple[list[str], frozenset[str]]:
-    """Few families that have the characters, and the characters left over. Matplotlib's list misses newer fonts."""
+    """A small set of font families that covers the characters, and the characters that no font has."""
     manager, families, has = font_manager.fontManager, [], {}
+    # Matplotlib's own list is cached, and misses fonts that were installed since.
     for file in sorted({*font_manager.findSystemFonts(), *(f.fname for f in manager.ttflist)} if characters else ()):
         with suppress(OSError, RuntimeError):  # not a font that FreeType reads
             font = FT2Font(file)
@@ -73,7 +74,7 @@ def _fonts_for(characters: frozenset[str]) -> tuple[list[str], frozenset[str]]:
     return families, characters
 
 
-def warn_of_boxes(characters: set[str]) -> None:
+def warn_of_missing_glyphs(characters: set[str]) -> None:
     if characters:
         logging.getLogger("medianrl").warning(
             "no installed font has %r, so figures show boxes; install one that does (for Chinese, Noto Sans CJK)",
@@ -81,22 +82,23 @@ def warn_of_boxes(characters: set[str]) -> None:
         )
 
 
-def _titled(options: Options, size: tuple[float, float]) -> Figure:
+def _titled_figure(options: Options, size: tuple[float, float]) -> Figure:
     picture = Figure(figsize=size, dpi=120, layout="constrained")
     picture.suptitle(textwrap.shorten(describe(options), 100), fontsize=10, parse_math=False)
-    picture.choose_fonts()  # a notebook may draw it without savefig
+    picture.add_fallback_fonts()  # a notebook may draw it without savefig
     return picture
 
 
 def learning_curve(options: Options, metrics: Columns) -> Figure:
+    """The return by round. A certified run gets a second panel with its guarantee."""
     certified = "guaranteed_gain" in metrics and len(metrics["round"]) > 0
-    picture = _titled(options, (11, 4) if certified else (7, 4))
+    picture = _titled_figure(options, (11, 4) if certified else (7, 4))
     panels = picture.subplots(1, 1 + certified, squeeze=False)[0]
     if metrics:
         panels[0].plot(metrics["round"], metrics["return"], marker="." if len(metrics["round"]) < 30 else "")
     panels[0].set_ylabel("undiscounted return (median over agents)")
     if certified:
-        (_draw_guarantee if metrics["guaranteed_gain"].any() else _draw_shortfall)(panels[1], metrics)
+        (_draw_guarantee if metrics["guaranteed_gain"].any() else _draw_gradient_norms)(panels[1], metrics)
     for axes in panels:
         axes.set_xlabel("round")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -116,7 +118,7 @@ def _draw_guarantee(axes: Any, metrics: Columns) -> None:
     axes.legend()
 
 
-def _draw_shortfall(axes: Any, metrics: Columns) -> None:
+def _draw_gradient_norms(axes: Any, metrics: Columns) -> None:
     axes.plot(metrics["round"], metrics["gradient_norm"], "o-", label="gradient norm")
     axes.plot(metrics["round"], 2 * metrics["epsilon"], "s--", color="#CC3311", label="2ε, which a step needs")
     if (np.isfinite(metrics["epsilon"]) & (metrics["gradient_norm"] > 0)).any():
@@ -127,7 +129,8 @@ def _draw_shortfall(axes: Any, metrics: Columns) -> None:
 
 
 def agent_picture(options: Options, log: AgentLog) -> Figure:
-    picture = _titled(options, (8, min(2.2 + 0.2 * options.agents, 8)))
+    """A heat map of each agent's distance from the aggregate, by round."""
+    picture = _titled_figure(options, (8, min(2.2 + 0.2 * options.agents, 8)))
     axes = picture.subplots()
     axes.set(xlabel="round; black: report dropped", ylabel="agent")
     if not len(log):

@@ -37,59 +37,63 @@ _TICKS, _FEWEST_TICKS, _LAST_TICKS = 100, 2, 50
 
 
 def render_episode(run: "Run", file: str | os.PathLike[str], options: Mapping[str, Any]) -> float:
-    """Gives the episode's return. Its random numbers are those of the first episode of `evaluate`."""
+    """Write a GIF of the episode that `evaluate` plays first, and return that episode's return."""
     asked, policy = Rendering.check(options), run.policy
-    target, alone = free_name("gif", file, asked.overwrite).absolute(), run.options_of(asked.agent)
-    refuse_placeholders(alone, "env")
-    source, shoot = find_env(alone.env), _shoot_compiled
+    target, own_options = free_name("gif", file, asked.overwrite).absolute(), run.options_of(asked.agent)
+    refuse_placeholders(own_options, "env")
+    source, record = find_env(own_options.env), _record_compiled
     if not isinstance(source, CompiledEnv | TabularMDP):
         from medianrl.training import render_gym  # Gymnasium is slow to import
 
-        alone, shoot = render_gym.with_pictures(alone, source), render_gym.shoot
+        own_options, record = render_gym.with_render_mode(own_options, source), render_gym.record
 
-    stream = stream_key(alone.seed if asked.seed is None else asked.seed, "evaluation")
+    stream = stream_key(own_options.seed if asked.seed is None else asked.seed, "evaluation")
     network = Packing(policy.architecture).network(policy.params, policy.scaling)
     job = Job(network, stream, np.array([0]), range(1), GREEDY if asked.greedy else SAMPLED)
-    task: Any = open_task(alone)
+    task: Any = open_task(own_options)
     with closing(task):
         check_fit(policy, task)
-        earned, gif = shoot(task, job, asked.fps)
+        episode_return, gif = record(task, job, asked.fps)
     write_new("gif", target, gif, asked.overwrite)
-    return earned
+    return episode_return
 
 
-def _shoot_compiled(task: CompiledTask, job: Job, fps: float | None) -> tuple[float, bytes]:
-    stepper, earned = InNumPy(task.env, task.settings[0]), 0.0
+def _record_compiled(task: CompiledTask, job: Job, fps: float | None) -> tuple[float, bytes]:
+    stepper, episode_return = InNumPy(task.env, task.settings[0]), 0.0
     dt = getattr(stepper.constants, "dt", 0)
-    film = Film(fps or (1 / dt if np.ndim(dt) == 0 and dt > 0 else _TABLE_FPS if task.env.states else _FPS))
+    recorder = GifRecorder(fps or (1 / dt if np.ndim(dt) == 0 and dt > 0 else _TABLE_FPS if task.env.states else _FPS))
     for step in play_stepwise(stepper, job, task.horizon):
         if not np.isfinite(step.result).all():
             raise AgentFailure(f"the environment failed: step {step.time} gives a NaN or an infinity")
         for state in [step.state] * (step.time == 0) + [step.result[:-2]]:
-            film.see(partial(picture_of, stepper, state))
-        earned += float(step.result[-2, 0])
-    return earned, film.encode()
+            recorder.add(partial(picture_of, stepper, state))
+        episode_return += float(step.result[-2, 0])
+    return episode_return, recorder.encode()
 
 
-class Film:
-    """Plays at `fps` steps a second, or faster if it would last more than a minute."""
+class GifRecorder:
+    """An episode's frames, thinned out to at most MOST_FRAMES.
+
+    The GIF plays at `fps` steps a second, or faster if it would last more than a minute.
+    """
 
     def __init__(self, fps: float) -> None:
         self._fps, self._stride, self._time = fps, math.ceil(fps * _FEWEST_TICKS / _TICKS), -1
         self._frames: dict[int, Image.Image] = {}
 
-    def see(self, picture: Callable[[], Image.Image]) -> None:
-        """Call once for each state, the first and the last included. `picture` is called if the state is shown."""
-        self._time, self._picture = self._time + 1, picture
+    def add(self, draw: Callable[[], Image.Image]) -> None:
+        """Add the next state, from the first to the last. `draw` is called only for states that get a frame."""
+        self._time, self._draw = self._time + 1, draw
         if len(self._frames) >= MOST_FRAMES - 1:
             self._stride *= 2
             self._frames = {time: frame for time, frame in self._frames.items() if time % self._stride == 0}
         if self._time % self._stride == 0:
-            self._keep()
+            self._add_frame()
 
     def encode(self) -> bytes:
+        """The GIF file's bytes. The last state always has a frame."""
         if self._time not in self._frames:
-            self._keep()
+            self._add_frame()
         seconds = np.array([*self._frames]) / max(self._fps, self._time / MOST_SECONDS)
         ticks = np.diff(np.round(_TICKS * seconds)).clip(_FEWEST_TICKS)
         (first, *rest), file = self._frames.values(), io.BytesIO()
@@ -97,8 +101,8 @@ class Film:
         first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0, optimize=False)
         return file.getvalue()
 
-    def _keep(self) -> None:
-        frame = self._picture().convert("RGB")
+    def _add_frame(self) -> None:
+        frame = self._draw().convert("RGB")
         frame.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         frame = frame.resize(self._frames.get(0, frame).size)
         self._frames[self._time] = frame.quantize(method=Image.Quantize.FASTOCTREE)
