@@ -1,4 +1,4 @@
-"""What attackers know."""
+"""The base classes of attacks, the `View` that they are given, and the vector helpers that they share."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,10 @@ _BLOCK = 64  # rows at a time, so that memory does not grow with the number of p
 
 @dataclass
 class View:
-    """The arrays are copies, which an attack may change. What is derived from them is computed once, on first use."""
+    """What the attackers know in a round.
+
+    The arrays are copies, which an attack may change. What is derived from them is computed once, on first use.
+    """
 
     honest: Floats
     """(h, d): the honest agents' gradients, but for any that are not finite."""
@@ -104,7 +107,7 @@ class View:
 
 
 class Attack(Checked):
-    """Its fields are its parameters. It defines `rows`, or `__call__` if it remembers anything between rounds."""
+    """An attack, whose fields are its parameters. A subclass defines `rows`, or `__call__` if it keeps state."""
 
     def check_fit(self, agents: int, actions: int) -> None:
         """Refuse a parameter that names an agent or an action that the run lacks."""
@@ -118,7 +121,7 @@ class Attack(Checked):
 
 
 class Colluding(Attack):
-    """All attackers send the same row."""
+    """An attack in which all attackers send the same row."""
 
     def row(self, view: View) -> Floats:
         raise NotImplementedError
@@ -136,7 +139,7 @@ def length(vector: Floats) -> float:
 
 
 def unit(vector: Floats) -> Floats:
-    """Zero stays zero."""
+    """`vector` scaled to length 1. Zero stays zero."""
     return vector / (length(vector) or 1.0)
 
 

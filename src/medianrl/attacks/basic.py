@@ -1,4 +1,4 @@
-"""Attacks that neither search nor hide."""
+"""Attacks that follow a fixed formula, whatever the server's rule. μ is the mean of the honest reports."""
 
 import numpy as np
 from pydantic import Field

@@ -1,4 +1,7 @@
-"""The search for the displacement that does most harm."""
+"""Attacks that try rows against the server's rule, and send the one that does most harm.
+
+μ is the mean of the honest reports, and A is the aggregate that the server will get.
+"""
 
 import math
 from collections.abc import Callable
@@ -32,12 +35,12 @@ def search(view: View, origin: Floats, direction: Floats, loss: Callable[[Floats
     if not reach or not direction.any():
         return loss(view.outcome(origin)), origin
     lowest = math.log10(max(view.spread / reach, 1e-6)) - 2
-    value, power = _least(lambda power: loss(view.outcome(row(power))), lowest, 3.0)
+    value, power = _minimise(lambda power: loss(view.outcome(row(power))), lowest, 3.0)
     return value, row(power)
 
 
-def _least(loss: Callable[[float], float], low: float, high: float) -> tuple[float, float]:
-    """A scan, then golden sections around its best point. That point only ever improves, so `loss` may jump."""
+def _minimise(loss: Callable[[float], float], low: float, high: float) -> tuple[float, float]:
+    """The least value found, and where: a grid scan, then golden sections. `loss` need not be continuous."""
     grid = np.linspace(low, high, math.ceil((high - low) * _PER_DECADE) + 1).tolist()
     value, index = min((loss(point), index) for index, point in enumerate(grid))
     near, best, far = grid[max(index - 1, 0)], grid[index], grid[min(index + 1, len(grid) - 1)]
@@ -129,7 +132,7 @@ class Undertow(Attack):
     """
 
     momentum: Real = Field(0.9, ge=0, lt=1)
-    """The agents'."""
+    """The momentum that the attackers assume the agents to use."""
 
     def __call__(self, view: View, state: State) -> tuple[Any, State]:
         past = self.momentum * state.get("weight", np.zeros(()))

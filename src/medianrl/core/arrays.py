@@ -1,4 +1,4 @@
-"""Names for the array types that cross module boundaries."""
+"""Array types, and `State`: named arrays that last from round to round."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +14,10 @@ State = dict[str, NDArray[Any]]
 
 
 def join_states(states: Mapping[Any, State]) -> State:
-    """One state that holds several owners'."""
+    """Merge several owners' states into one, with each name prefixed by its owner."""
     return {f"{owner}/{name}": array for owner, state in states.items() for name, array in state.items()}
 
 
 def state_of(joined: State, owner: object) -> State:
+    """One owner's part of the result of `join_states`."""
     return {name.partition("/")[2]: array for name, array in joined.items() if name.startswith(f"{owner}/")}

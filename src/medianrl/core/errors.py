@@ -1,4 +1,4 @@
-"""The errors that users see for bad input."""
+"""The errors that users see, and helpers that word them in one line."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -39,6 +39,7 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
 
 
 def require(module: str, extra: str, package: str | None = None) -> Any:
+    """Import an optional dependency, or say how to install it."""
     try:
         return import_module(module)
     except ImportError:
@@ -52,11 +53,10 @@ def require_grpc() -> None:
 
 def cause(error: BaseException) -> str:
     """An exception in one line."""
-    line = " ".join(f"{type(error).__name__}: {error}".split())[:300].removesuffix(":")
-    return "".join(filter(str.isprintable, line))
+    return printable(" ".join(f"{type(error).__name__}: {error}".split())[:300].removesuffix(":"))
 
 
 def printable(text: str | bytes) -> str:
-    """The other end's words, made safe for a terminal and a log."""
+    """Untrusted text as one short line, safe for a terminal and a log."""
     line = text[:LONGEST_TEXT].decode(errors="replace") if isinstance(text, bytes) else text[:LONGEST_TEXT]
     return "".join(filter(str.isprintable, " ".join(line.split())))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 DRAFT, LOCK = ".part", ".lock"
 _NO_FLOCK = (errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 _REPLACE_TRIES, _REPLACE_PAUSE = 30, 0.1
-_DAMAGE = (OSError, SafetensorError, ValueError, TypeError, LookupError, AttributeError, OverflowError, csv.Error)
+_READ_ERRORS = (OSError, SafetensorError, ValueError, TypeError, LookupError, AttributeError, OverflowError, csv.Error)
 
 
 def new_folder_name(stem: str) -> Path:
@@ -58,7 +58,7 @@ def claim_folder(folder: Path, name: str, text: str) -> Path:
 
 @contextmanager
 def locking(folder: Path, what: str, wait: float = 0) -> Iterator[None]:
-    """Keep other writers out of the folder of a `what`, such as "run". It waits `wait` seconds for its turn.
+    """Lock a folder against other writers, waiting up to `wait` seconds. `what` names it in errors, as in "run".
 
     The system frees the lock of a killed process. Where it has no locks, the file itself is the lock, and may stay.
     """
@@ -93,7 +93,7 @@ def locking(folder: Path, what: str, wait: float = 0) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path, mode: str = "wb", **settings: Any) -> Iterator[IO[Any]]:
-    """Readers see the old content or the new, never a part, even after a power cut."""
+    """Replace a file atomically: readers see the old content or the new, even after a power cut."""
     draft = path.with_name(path.name + DRAFT)
     try:
         draft.unlink(missing_ok=True)  # it could be a link to a file elsewhere
@@ -117,7 +117,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def write_new(option: str, path: str | os.PathLike[str], content: bytes, overwrite: bool) -> Path:
-    """Write a file that the user named."""
+    """Write a file that the user named in `option`. An existing one is kept unless `overwrite` is set."""
     target = free_name(option, path, overwrite)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -128,6 +128,7 @@ def write_new(option: str, path: str | os.PathLike[str], content: bytes, overwri
 
 
 def free_name(option: str, path: str | os.PathLike[str], overwrite: bool) -> Path:
+    """The expanded path, if `write_new` may write there."""
     target = Path(path).expanduser()
     if target.is_dir() or (target.exists() and not overwrite):
         raise InputError(f"{option}: {path} exists already; choose another name, or ask to overwrite it")
@@ -142,12 +143,12 @@ def write_png(path: Path, figure: "Figure") -> None:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Whatever is wrong with a stored file becomes one line that names it."""
+    """Turn whatever is wrong with a stored file into a one-line InputError that names it."""
     try:
         yield
     except FileNotFoundError:
         raise InputError(f"{path}: missing") from None
-    except (*_DAMAGE, RecursionError) as error:
+    except (*_READ_ERRORS, RecursionError) as error:
         raise InputError(f"{path}: cannot be read: {(str(error) or 'damaged').splitlines()[0]}") from None
 
 

@@ -1,4 +1,4 @@
-"""What this process may use of the machine. A container's limits are those of its control groups."""
+"""The cores and memory that this process may use, within the limits of a container's control groups."""
 
 import math
 import os
@@ -46,7 +46,7 @@ def _groups(controller: str) -> list[Path]:
 
 
 def _words(group: Path, *names: str) -> list[str]:
-    """Of those files that the group has."""
+    """The words in these files of a control group. A missing file is skipped."""
     words = []
     for name in names:
         with suppress(OSError):

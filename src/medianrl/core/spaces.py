@@ -1,4 +1,4 @@
-"""The layout of an observation: how tuples, dicts and arrays become one row of numbers."""
+"""Observation and action spaces: how an environment's values become rows of numbers, and back."""
 
 import math
 import reprlib
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from medianrl.core.arrays import Floats, Singles
 
+MOST_UNITS = 1_000_000
+"""The limit on a policy's inputs, and on its outputs."""
 _LARGEST = float(np.finfo(np.float32).max)  # the policy runs in float32
 # Bounds this far apart stand for "unbounded", as float32's largest value often does.
 _WIDEST_RANGE = 1e18
@@ -38,8 +40,9 @@ class Part:
     path: tuple[str | int, ...] = ()
     """The keys and indices that lead to it."""
     counts: tuple[int, ...] = ()
-    """If its entries are categories, how many values each can take, counted from its entry in `starts`."""
+    """If its entries are categories, how many values each can take."""
     starts: tuple[int, ...] = ()
+    """And the first value of each."""
 
     @property
     def size(self) -> int:
@@ -58,6 +61,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Layout:
+    """An observation space, as the arrays that are laid end to end to make a row."""
+
     parts: tuple[Part, ...]
 
     @staticmethod
@@ -70,12 +75,12 @@ class Layout:
 
     @cached_property
     def size(self) -> int:
-        """Numbers in a row."""
+        """The length of a row."""
         return sum(part.size for part in self.parts)
 
     @cached_property
     def width(self) -> int:
-        """The network's inputs: one for a real number, and one for each value of a category."""
+        """The number of the network's inputs: one for a real number, and one for each value of a category."""
         return sum(sum(part.counts) or part.size for part in self.parts)
 
     @cached_property
@@ -92,6 +97,7 @@ class Layout:
 
     @cached_property
     def reals(self) -> int:
+        """How many entries of a row are real numbers, not categories."""
         return sum(part.size for part in self.parts if not part.counts)
 
     @cached_property
@@ -121,14 +127,16 @@ class Layout:
         return None
 
 
-class _Space:
+class _ActionSpace:
+    """A subclass's `to_env` turns rows that the policy drew into a vector environment's actions."""
+
     def one_by_one(self, actions: NDArray[Any]) -> list[Any]:
-        """A batch from `to_env`, as the actions for single environments."""
+        """Split a batch from `to_env` into the actions for single environments."""
         return [actions[index, ...] for index in range(len(actions))]
 
 
 @dataclass(frozen=True)
-class Discrete(_Space):
+class Discrete(_ActionSpace):
     """One of `count` whole numbers from `start` on."""
 
     count: int
@@ -147,7 +155,7 @@ class Discrete(_Space):
 
 
 @dataclass(frozen=True)
-class MultiDiscrete(_Space):
+class MultiDiscrete(_ActionSpace):
     """An array of independent choices."""
 
     counts: tuple[int, ...]
@@ -164,7 +172,7 @@ class MultiDiscrete(_Space):
 
 
 @dataclass(frozen=True)
-class Box(_Space):
+class Box(_ActionSpace):
     """An array of numbers, each between its bounds. Without a `shape` it is a vector."""
 
     low: tuple[float, ...]
@@ -184,6 +192,11 @@ class Box(_Space):
     @property
     def dimensions(self) -> tuple[int, ...]:
         return (self.size,) if self.shape is None else self.shape
+
+    @property
+    def has_ordered_bounds(self) -> bool:
+        """Whether each low has a high, and is not above it. A NaN fails."""
+        return len(self.low) == len(self.high) and bool(np.less_equal(self.low, self.high).all())
 
     def bounded(self, widest: float = _WIDEST_RANGE) -> NDArray[np.bool_]:
         """Which components have a real range. Gymnasium writes an integer's missing bound as its type's limit."""

@@ -1,4 +1,4 @@
-"""The ways in which people write a value, on the command line and elsewhere."""
+"""Parsing values as people write them, and `Checked`, the base class that validates them."""
 
 import ast
 import re
@@ -15,12 +15,14 @@ _UNPARSABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
 
 class _Words(ast.NodeTransformer):
+    """Reads a bare name as a string, unless it is one of `_MEANINGS`."""
+
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(_MEANINGS.get(node.id.lower(), node.id))
 
 
 def plain_value(text: str) -> Any:
-    """A value as Python, JSON or TOML spells it. Anything else is a word."""
+    """Parse a Python, JSON or TOML literal. Any other text is returned as a string."""
     try:
         return ast.literal_eval(_Words().visit(ast.parse(text.strip(), mode="eval").body))
     except _UNPARSABLE:
@@ -28,7 +30,7 @@ def plain_value(text: str) -> Any:
 
 
 def call_keywords(text: str) -> dict[str, Any] | None:
-    """From `(key=value, ...)` with plain values; None for any other text."""
+    """Parse `(key=value, ...)` with literal values. Returns None for any other text."""
     try:
         call = ast.parse("f" + text, mode="eval").body
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and not call.args:
@@ -55,7 +57,7 @@ def as_keywords(given: Any) -> Any:
 
 
 def as_keyword_list(given: Any) -> Any:
-    """Accept the whole list as one piece of text too."""
+    """Accept a list of tables, or the whole list as one piece of text."""
     given = as_list(given)
     if isinstance(given, list) and len(given) == 1 and isinstance(given[0], str):
         return value if isinstance(value := plain_value(given[0]), list | tuple) else given
@@ -81,18 +83,24 @@ def as_path(given: Any) -> Any:
     return given
 
 
-def _number(given: Any) -> Any:
+def _refuse_bool(given: Any) -> Any:
     if isinstance(given, bool):
         raise ValueError("must be a number")
     return given
 
 
-Whole = Annotated[int, BeforeValidator(_number)]
-Real = Annotated[float, BeforeValidator(_number)]
+Whole = Annotated[int, BeforeValidator(_refuse_bool)]
+Real = Annotated[float, BeforeValidator(_refuse_bool)]
+
+
+def explain(error: Mapping[str, Any], cause: str | None = None) -> str:
+    """One of pydantic's errors in a few words, with the value at fault. `cause` replaces pydantic's wording."""
+    cause = cause or error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    return f"{cause} (got {reprlib.repr(error['input'])})"
 
 
 class Checked(BaseModel):
-    """Named, immutable values."""
+    """An immutable pydantic model whose `check` turns a mistake into a one-line InputError."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -106,11 +114,10 @@ class Checked(BaseModel):
             return cls.model_validate({key: value for key, value in given.items() if value is not None})
         except ValidationError as failure:
             error = failure.errors()[0]
-            name, value = str(error["loc"][0]), error["input"]
+            name = str(error["loc"][0])
             if choices := cls.choices(name):
-                raise InputError(f"{name}: {unknown_name('name', value, choices)}") from None
-            cause = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-            raise InputError(f"{name}: {cause} (got {reprlib.repr(value)})") from None
+                raise InputError(f"{name}: {unknown_name('name', error['input'], choices)}") from None
+            raise InputError(f"{name}: {explain(error)}") from None
 
     @classmethod
     def choices(cls, name: str) -> tuple[str, ...]:

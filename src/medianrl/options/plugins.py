@@ -16,14 +16,17 @@ import numpy as np
 
 from medianrl.core.arrays import State
 from medianrl.core.errors import InputError, cause, unknown_name
+from medianrl.core.signals import SIGNAL_EXIT_CODES
 from medianrl.options.parsing import Checked, call_keywords
 from medianrl.options.schema import Options
 
 Piece = TypeVar("Piece", bound=Checked)
+PLACEHOLDER = "<python object>"
+"""What a run folder stores in place of a value that no text can stand for."""
 
 
 def import_user_module(option: str, name: str) -> ModuleType:
-    """An installed module, or a file in the working folder. A run folder is data, and is never searched."""
+    """Import an installed module, or a file in the working folder. A run folder is data, and is never searched."""
     name = name.removesuffix(".py")
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{option}: {name!r} is no module's name; write module:name, for module.py in this folder")
@@ -39,7 +42,7 @@ def import_user_module(option: str, name: str) -> ModuleType:
     try:
         return import_module(name)
     except (Exception, SystemExit) as error:
-        if isinstance(error, SystemExit) and error.code in (129, 143):  # a signal, and not the module's own exit
+        if isinstance(error, SystemExit) and error.code in SIGNAL_EXIT_CODES:
             raise
         raise InputError(f"{option}: cannot import {name}: {cause(error)}") from error
 
@@ -59,45 +62,13 @@ def find_member(module: ModuleType | None, name: str) -> Any:
 
 
 def nothing_named(option: str, module: ModuleType, name: str) -> InputError:
-    """With the file, since an installed module hides one of the same name in the working folder."""
+    """The error for a missing name. It gives the file, since an installed module can hide the user's own."""
     file = getattr(module, "__file__", None) or "a folder"
     return InputError(f"{option}: {module.__name__} has nothing named {name!r} (it was found as {file})")
 
 
-def required_arguments(function: Callable[..., Any]) -> int:
-    """How many positional arguments a call needs. A function with no signature is taken to need one."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return 1
-    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
-
-
-def copy_state(owner: str, state: Any) -> State:
-    """A copy that the user's code cannot reach, in the form that a checkpoint gives back."""
-    if state is None:
-        return {}
-    if isinstance(state, Mapping) and all(isinstance(name, str) for name in state):
-        try:
-            arrays = {name: np.array(value, order="C") for name, value in state.items()}
-            if all(array.dtype.kind in "biuf" and array.itemsize <= 8 for array in arrays.values()):
-                return arrays
-        except ValueError:
-            pass
-    raise InputError(f"{owner}: its state must be a dict from names to numbers or numeric arrays")
-
-
-def logged(name: Any, value: Any) -> dict[str, float]:
-    """A figure for a column of metrics.csv. Its name is an identifier, which no spreadsheet takes for a formula."""
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
-        raise InputError(f"log: a column's name is up to 64 letters, digits and underscores, not {name!r}")
-    if not isinstance(value, Real | np.bool_ | np.ndarray) or np.asarray(value).ndim:
-        raise InputError(f"log: {name} must be one number, not {type(value).__name__}")
-    return {name: float(value)}
-
-
 def build_named(option: str, given: Any, known: Mapping[str, type[Piece]]) -> Any:
-    """One of the `known` pieces, or else the user's callable. A class is made anew on each call."""
+    """Build a `known` piece from `name(key=value, ...)`, or else the user's callable. A class is instantiated."""
     keywords: dict[str, Any] = {}
     if isinstance(given, str):
         name, bracket, rest = given.partition("(")
@@ -128,7 +99,7 @@ def build_named(option: str, given: Any, known: Mapping[str, type[Piece]]) -> An
 
 
 def label(piece: Any) -> str:
-    """How a name or a user's object is written down."""
+    """The text for a name or a user's object, such as `module:name`."""
     if isinstance(piece, str | os.PathLike):
         return str(piece)
     if isinstance(piece, partial):
@@ -143,16 +114,46 @@ def importable(piece: Any) -> bool:
     return module != "__main__" and find_member(sys.modules.get(module), name) is piece
 
 
-_UNSTORED = "<python object>"
-
-
 def refuse_placeholders(options: Options, *names: str) -> None:
+    """Raise InputError if any of these options holds a placeholder, where the run had an object."""
     for name in names:
         value = getattr(options, name)
         tables = value if name == "agent_env_args" else [value] if name == "env_args" else []
-        held = any(isinstance(item, str) and item == _UNSTORED for table in tables for item in table.values())
+        held = any(isinstance(item, str) and item == PLACEHOLDER for table in tables for item in table.values())
         if held or (isinstance(value, str) and value.startswith("<")):
             raise InputError(
                 f"{name}: the run was given a Python object or a spaces file, which is not stored;"
                 f" give it again, as {name}=... in Python or as --{name.replace('_', '-')}"
             )
+
+
+def required_arguments(function: Callable[..., Any]) -> int:
+    """How many positional arguments a call needs. A function with no signature is taken to need one."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return 1
+    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+
+
+def copy_state(owner: str, state: Any) -> State:
+    """Check and copy the state that a user's code returned, in the form that a checkpoint gives back."""
+    if state is None:
+        return {}
+    if isinstance(state, Mapping) and all(isinstance(name, str) for name in state):
+        try:
+            arrays = {name: np.array(value, order="C") for name, value in state.items()}
+            if all(array.dtype.kind in "biuf" and array.itemsize <= 8 for array in arrays.values()):
+                return arrays
+        except ValueError:
+            pass
+    raise InputError(f"{owner}: its state must be a dict from names to numbers or numeric arrays")
+
+
+def logged(name: Any, value: Any) -> dict[str, float]:
+    """Check a value for metrics.csv. The name must be an identifier, which no spreadsheet takes for a formula."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
+        raise InputError(f"log: a column's name is up to 64 letters, digits and underscores, not {name!r}")
+    if not isinstance(value, Real | np.bool_ | np.ndarray) or np.asarray(value).ndim:
+        raise InputError(f"log: {name} must be one number, not {type(value).__name__}")
+    return {name: float(value)}

@@ -9,23 +9,28 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from medianrl.aggregators.geometry import distances
 from medianrl.aggregators.rule import Aggregate
-from medianrl.aggregators.rules import distances
 from medianrl.algorithms.defence import Admitted
 from medianrl.core.arrays import Singles
 
 HEADER = ("round", "agent", "return", "distance", "weight", "dropped")
 # Honest agents' distances stay within this factor of the usual one, give or take so many standard errors.
-_ODD_FACTOR, _ERRORS, _FEWEST_ROUNDS, _OFTEN = 1.6, 1.25, 10, 0.1
+_ODD_FACTOR, _STANDARD_ERRORS = 1.6, 1.25
+# A distance is evidence only after so many rounds, and dropped reports only in more than this share of the rounds.
+_FEWEST_ROUNDS, _DROPPED_SHARE = 10, 0.1
 
 
 class AgentRows(NamedTuple):
+    """One round of the log."""
+
     figures: Singles
     """[agent, (return, distance, weight)]; NaN where there is none."""
     dropped: dict[int, str]
 
 
 def judge(reports: Admitted, aggregate: Aggregate | None, agents: int) -> AgentRows:
+    """Each agent's claimed return, its distance from the aggregate, and its weight in it."""
     figures = np.full((agents, 3), math.nan, np.float32)
     with np.errstate(all="ignore"):
         figures[reports.agents, 0] = reports.returns
@@ -38,12 +43,12 @@ def judge(reports: Admitted, aggregate: Aggregate | None, agents: int) -> AgentR
 
 
 class AgentLog:
-    """Its arrays are [round, agent]."""
+    """The table of agents.csv. Each property is an array indexed by [round, agent]."""
 
     def __init__(self, agents: int) -> None:
         self._agents, self._figures, self._codes, self._reasons = agents, array("f"), array("I"), {"": 0}
         self.momentum = 0.0
-        """The agents', which makes neighbouring rounds repeat each other's evidence."""
+        """The agents' momentum, which makes neighbouring rounds repeat each other's evidence."""
 
     def __len__(self) -> int:
         return len(self._codes) // self._agents
@@ -59,7 +64,7 @@ class AgentLog:
         del self._figures[3 * rounds * self._agents :], self._codes[rounds * self._agents :]
 
     def rows(self, first: int = 0) -> Iterator[tuple[Any, ...]]:
-        """Those of agents.csv, after the `first` rounds."""
+        """The rows of agents.csv, after the `first` rounds."""
         reasons = list(self._reasons)
         for index in range(first * self._agents, len(self._codes)):
             figures = (f"{value:.5g}" for value in self._figures[3 * index : 3 * index + 3])
@@ -75,22 +80,22 @@ class AgentLog:
 
     @property
     def distance(self) -> Singles:
-        """From its gradient to the aggregate."""
+        """The distance from the agent's gradient to the aggregate."""
         return self._column(1)
 
     @property
     def weight(self) -> Singles:
-        """Its share in the aggregate; NaN if the rule cannot tell."""
+        """The agent's share in the aggregate; NaN if the rule cannot tell."""
         return self._column(2)
 
     @property
     def dropped(self) -> NDArray[Any]:
-        """Why its report was dropped, or an empty string."""
+        """Why the agent's report was dropped, or an empty string."""
         return np.array(list(self._reasons), object)[np.array(self._codes, np.intp)].reshape(-1, self._agents)
 
     @property
     def relative_distance(self) -> Singles:
-        """As a multiple of the round's median distance. NaN in a round where that is 0."""
+        """The distance as a multiple of the round's median distance. NaN in a round where that is 0."""
         distance = self.distance
         with np.errstate(all="ignore"):
             typical = _median(distance.T)[:, None]
@@ -101,7 +106,7 @@ class AgentLog:
         dropped, odd, found = self.dropped, self._odd_distances(), {}
         for agent in range(self._agents):
             notes, reasons = [], Counter(filter(None, dropped[:, agent]))
-            if reasons.total() > _OFTEN * len(self):
+            if reasons.total() > _DROPPED_SHARE * len(self):
                 notes.append(f"dropped in {reasons.total()} of {len(self)} rounds ({reasons.most_common(1)[0][0]})")
             if agent in odd:
                 notes.append(f"{odd[agent]:.3g} times the usual distance from the aggregate")
@@ -138,12 +143,12 @@ class AgentLog:
         variance = typical(mean((logs - levels) ** 2))
         fresh = min(change / variance if change and variance else 1, 1 - self.momentum)
         independent = max(np.nansum(weights) * fresh / (2 - fresh), 1)
-        margin = math.log(_ODD_FACTOR) + _ERRORS * math.sqrt(change / fresh / independent)
+        margin = math.log(_ODD_FACTOR) + _STANDARD_ERRORS * math.sqrt(change / fresh / independent)
         far, sizes = levels > typical(levels) + margin, np.exp(mean(np.log(relative[:, agents].clip(1e-6, 1e6))))
         return dict(zip(agents[far].tolist(), sizes[far].tolist(), strict=True))
 
 
 def _median(values: Singles) -> Singles:
-    """Of each column, without its NaNs. The upper one, so that a minority of copies is never the standard."""
+    """The upper median of each column, ignoring NaNs. The lower one could be set by a minority of equal rows."""
     padded = np.sort(np.vstack([values, np.full(values.shape[1], np.nan, np.float32)]), axis=0)  # NaNs sort last
     return np.take_along_axis(padded, (~np.isnan(values)).sum(axis=0, keepdims=True) // 2, axis=0)[0]  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""A run's figures, one row per round."""
+"""What a run has logged so far: its metrics and its agent log, and how to read them from a run folder."""
 
 import csv
 import math
@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +15,15 @@ from medianrl.core.files import reading
 from medianrl.storage.agent_log import HEADER, AgentLog, AgentRows
 from medianrl.storage.layout import AGENTS, METRICS
 
-if TYPE_CHECKING:
-    pass
-
 Row = Mapping[str, float]
 Columns = dict[str, NDArray[Any]]
 
 
 class Metrics:
-    """Grows by eight bytes a figure. A column whose first value is an int holds ints. A missing figure is NaN."""
+    """The table of metrics.csv, a row per round, in eight bytes a value.
+
+    A column whose first value is an int holds ints. A missing value is NaN.
+    """
 
     def __init__(self) -> None:
         self._columns: dict[str, array[Any]] = {}
@@ -57,6 +57,8 @@ class Metrics:
 
 
 class History:
+    """The metrics and the agent log, kept at the same number of rounds."""
+
     def __init__(self, agents: int) -> None:
         self.metrics, self.agents = Metrics(), AgentLog(agents)
 
@@ -72,27 +74,42 @@ class History:
         return self.agents
 
 
-def read_metrics(path: Path, rounds: int | None = None) -> Metrics:
+def load_history(folder: Path, agents: int, rounds: int) -> History:
+    """Read the first `rounds` rounds. A killed run may have logged more than its checkpoint holds."""
+    history = History(agents)
+    history.metrics = read_metrics(folder, least=rounds, most=rounds)
+    history.agents = read_agent_log(folder, agents, least=rounds, most=rounds)
+    return history
+
+
+def read_metrics(folder: Path, least: int, most: int | None = None) -> Metrics:
+    """Read up to `most` rounds of metrics.csv, which must have at least `least`."""
     metrics = Metrics()
-    for row in islice(_rows(path, ["round"]), rounds):
-        if int(row["round"]) != len(metrics) + 1:
-            raise ValueError(f"round {len(metrics) + 1} is missing")
-        metrics.append({name: int(text) if text.isdigit() else float(text) for name, text in row.items()})
+    with reading(path := folder / METRICS):
+        for row in islice(_rows(path, ["round"]), most):
+            if int(row["round"]) != len(metrics) + 1:
+                raise ValueError(f"round {len(metrics) + 1} is missing")
+            metrics.append({name: int(text) if text.isdigit() else float(text) for name, text in row.items()})
+        _check_length(len(metrics), least)
     return metrics
 
 
-def read_agent_log(path: Path, agents: int, rounds: int | None = None) -> AgentLog:
-    log, rows = AgentLog(agents), _rows(path, HEADER)
-    while len(log) != rounds and len(batch := list(islice(rows, agents))) == agents:
-        if any((int(row["round"]), int(row["agent"])) != (len(log) + 1, agent) for agent, row in enumerate(batch)):
-            raise ValueError(f"it does not have {agents} agents in round {len(log) + 1}")
-        figures = np.array([[float(row[name]) for name in HEADER[2:5]] for row in batch], np.float32)
-        log.append(AgentRows(figures, {agent: row["dropped"] for agent, row in enumerate(batch) if row["dropped"]}))
+def read_agent_log(folder: Path, agents: int, least: int, most: int | None = None) -> AgentLog:
+    """Read up to `most` rounds of agents.csv, which must have at least `least`."""
+    with reading(path := folder / AGENTS):
+        log, rows = AgentLog(agents), _rows(path, HEADER)
+        while len(log) != most and len(batch := list(islice(rows, agents))) == agents:
+            if any((int(row["round"]), int(row["agent"])) != (len(log) + 1, agent) for agent, row in enumerate(batch)):
+                raise ValueError(f"it does not have {agents} agents in round {len(log) + 1}")
+            figures = np.array([[float(row[name]) for name in HEADER[2:5]] for row in batch], np.float32)
+            dropped = {agent: row["dropped"] for agent, row in enumerate(batch) if row["dropped"]}
+            log.append(AgentRows(figures, dropped))
+        _check_length(len(log), least)
     return log
 
 
 def _rows(path: Path, needed: Iterable[str]) -> Iterator[dict[str, str]]:
-    """A line without its end is still being written, or was cut short."""
+    """The rows of a CSV file. An unfinished last line is skipped: it is still being written, or was cut short."""
     with path.open(encoding="utf-8-sig", newline="") as stream:
         rows = csv.reader(line for line in stream if line.endswith(("\n", "\r")))
         header = next(rows, [])
@@ -102,23 +119,6 @@ def _rows(path: Path, needed: Iterable[str]) -> Iterator[dict[str, str]]:
             if len(row) != len(header) or "\0" in "".join(row):
                 raise ValueError(f"line {rows.line_num} is damaged")
             yield dict(zip(header, row, strict=True))
-
-
-def load_history(folder: Path, agents: int, rounds: int) -> History:
-    """The first `rounds` rounds. A killed run may have logged more than its checkpoint holds."""
-    history = History(agents)
-    with reading(folder / METRICS):
-        history.metrics = read_metrics(folder / METRICS, rounds)
-        _check_length(len(history.metrics), rounds)
-    history.agents = _load_agent_log(folder, agents, rounds, rounds)
-    return history
-
-
-def _load_agent_log(folder: Path, agents: int, most: int | None, least: int) -> AgentLog:
-    with reading(folder / AGENTS):
-        log = read_agent_log(folder / AGENTS, agents, most)
-        _check_length(len(log), least)
-    return log
 
 
 def _check_length(found: int, rounds: int) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from medianrl import __version__
 from medianrl.core.errors import InputError
-from medianrl.core.files import LOCK as LOCK
 from medianrl.core.files import reading
 from medianrl.options.parsing import Checked
 
@@ -18,6 +17,8 @@ STARTING = ".starting"
 
 
 class Manifest(Checked):
+    """The content of run.json."""
+
     format: int
     medianrl: str
     stopped: str | None = None
@@ -30,12 +31,12 @@ def encode_manifest(dropped: dict[str, int], stopped: str | None) -> bytes:
 
 
 def seal_toml(content: bytes) -> bytes:
-    """With a first line and a last, a file that was cut anywhere can be told from a whole one."""
+    """Add a first line and a last, so that a truncated file can be told from a whole one."""
     return b"format = %d\n%b\n[end]\n" % (FORMAT, content)
 
 
 def in_run_folder(file: Path) -> bool:
-    """Whether a run wrote it there, as one of the files that a user may also name."""
+    """Whether an options, fleet or policy file belongs to a run folder, rather than standing alone."""
     return file.name in (OPTIONS, FLEET, POLICY) and (file.parent / MANIFEST).exists()
 
 

@@ -12,7 +12,7 @@ import tomli_w
 from medianrl.core.errors import InputError, unknown_name
 from medianrl.core.files import read_text, reading
 from medianrl.options.parsing import plain_value
-from medianrl.options.plugins import _UNSTORED, importable, label
+from medianrl.options.plugins import PLACEHOLDER, importable, label
 from medianrl.options.schema import Options, foreign_options
 from medianrl.storage import format_1
 from medianrl.storage.layout import (
@@ -107,7 +107,9 @@ def _name(piece: Any, is_path: bool) -> str:
 def _arguments(arguments: dict[str, Any]) -> Any:
     """A table if TOML can hold them as they are, else a Python literal. What neither can hold must be given again."""
     plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in arguments.items()}
-    plain = {key: value if repr(plain_value(repr(value))) == repr(value) else _UNSTORED for key, value in plain.items()}
+    plain = {
+        key: value if repr(plain_value(repr(value))) == repr(value) else PLACEHOLDER for key, value in plain.items()
+    }
     try:
         return plain if tomllib.loads(tomli_w.dumps(plain)) == plain else repr(plain)
     except TypeError:

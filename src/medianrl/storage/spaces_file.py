@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import reprlib
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -14,18 +13,18 @@ from pydantic import Discriminator, Tag, ValidationError
 
 from medianrl.core.errors import InputError, printable, unknown_name
 from medianrl.core.files import free_name, read_text, reading, write_new
-from medianrl.core.spaces import Box, Discrete, Layout, MultiDiscrete
+from medianrl.core.spaces import MOST_UNITS, Box, Discrete, Layout, MultiDiscrete
 from medianrl.envs.catalogue import open_task
 from medianrl.envs.task import Task
 from medianrl.options.fleet import SPACES_OPTIONS
-from medianrl.options.parsing import Checked
+from medianrl.options.parsing import Checked, explain
 from medianrl.options.schema import Horizon, Options
 
-_LARGEST_FILE, _MOST_UNITS = 64_000_000, 1_000_000
+_LARGEST_FILE = 64_000_000
 
 
 def _kind_of(actions: Any) -> str:
-    """By its keys, so that a mistake is reported for the kind that was meant."""
+    """Tell the kind of action space by its keys, so that a mistake is reported for the kind that was meant."""
     keys = actions.keys() if isinstance(actions, dict) else set[str]()
     return "<box>" if keys & {"low", "high"} else "<many>" if keys & {"counts", "starts"} else "<one>"
 
@@ -36,11 +35,10 @@ _CAUSES = {
     **dict.fromkeys(("extra_forbidden", "unexpected_keyword_argument"), "is no key of a spaces file"),
     **dict.fromkeys(("float_parsing", "float_type"), "must be a number, Infinity or -Infinity"),
     "tuple_type": "must be a list in [ ]",
-    "missing": "is missing",
 }
 
 
-class _Stated(Checked, allow_inf_nan=True):
+class _SpacesFile(Checked, allow_inf_nan=True):
     observations: Layout
     actions: Annotated[_Actions, Discriminator(_kind_of)]
     horizon: Horizon
@@ -64,11 +62,11 @@ def write_spaces(file: str | os.PathLike[str], overwrite: bool = False, **option
 
 
 def read_spaces(path: Path, options: Options) -> Task:
-    """A task that cannot be played. The options' `horizon` and `reward_bound` come before the file's."""
+    """A task with spaces but no environment. The options' `horizon` and `reward_bound` override the file's."""
     text = read_text(path.expanduser(), _LARGEST_FILE)
     with reading(path):
         try:
-            stated = _Stated.model_validate(json.loads(text))
+            stated = _SpacesFile.model_validate(json.loads(text))
         except ValidationError as failure:
             raise ValueError(printable(_first_mistake(failure))) from None
         except json.JSONDecodeError as error:
@@ -84,21 +82,20 @@ def _first_mistake(failure: ValidationError) -> str:
     error = failure.errors()[0]
     steps = (step for step in error["loc"] if step not in ("<box>", "<many>", "<one>", "str", "int"))
     place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
-    cause = _CAUSES.get(error["type"]) or error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    got = "" if error["type"] == "missing" else f" (got {reprlib.repr(error['input'])})"
-    return f"{place or 'the file'}: {cause}{got}"
+    cause = "is missing" if error["type"] == "missing" else explain(error, _CAUSES.get(error["type"]))
+    return f"{place or 'the file'}: {cause}"
 
 
-def _check(stated: _Stated) -> None:
-    seen, actions = stated.observations, stated.actions
-    for part in seen.parts:
+def _check(stated: _SpacesFile) -> None:
+    observations, actions = stated.observations, stated.actions
+    for part in observations.parts:
         if min((1, *part.shape, *part.counts)) < 1 or {len(part.counts), len(part.starts)} not in ({0}, {part.size}):
             raise ValueError(
                 "observations: a part needs a positive shape, and counts and starts for all entries or none"
             )
     if isinstance(actions, Box):
         outputs = actions.size
-        if len(actions.high) != outputs or not np.less_equal(actions.low, actions.high).all():
+        if not actions.has_ordered_bounds:
             raise ValueError("actions: needs as many lows as highs, no NaN, and no low above its high")
     else:
         outputs = sum(actions.counts) if min(actions.counts, default=0) > 0 else 0
@@ -109,7 +106,7 @@ def _check(stated: _Stated) -> None:
             raise ValueError(f"actions.dtype: must be a type of number, such as float32 (got {actions.dtype!r:.50})")
         if math.prod(actions.shape or ()) != actions.size or min(actions.shape or (1,)) < 1:
             raise ValueError(f"actions.shape: must hold its {actions.size} entries (got {actions.shape!r:.50})")
-    if not (0 < seen.width <= _MOST_UNITS and 0 < outputs <= _MOST_UNITS):
-        raise ValueError(f"observations and actions each need from 1 to {_MOST_UNITS:,} units")
+    if not (0 < observations.width <= MOST_UNITS and 0 < outputs <= MOST_UNITS):
+        raise ValueError(f"observations and actions each need from 1 to {MOST_UNITS:,} units")
     if stated.rewards and not -1e30 <= stated.rewards[0] <= stated.rewards[1] <= 1e30:
         raise ValueError("rewards: must be the least and then the greatest, within 1e30")

@@ -1,4 +1,4 @@
-"""What a run folder may ask for without `trust`. It may come from anyone; docs/runs.md has the rules."""
+"""What a run folder may ask for without `trust`. A folder may come from anyone; docs/runs.md has the rules."""
 
 import re
 import reprlib
@@ -44,6 +44,7 @@ class Untrusted:
         return Untrusted(file.parent.resolve(), frozenset(names))
 
     def check_training(self, options: Options, fleet: Mapping[str, Any] | None = None) -> None:
+        """Refuse a rule or an attack that is not the user's own code, and all that `check_playing` refuses."""
         for option in self.names & {"aggregator", "attack", "pre_aggregation"}:
             value = getattr(options, option)
             for text in value if isinstance(value, tuple) else [value]:
@@ -54,7 +55,10 @@ class Untrusted:
         self.check_playing(options, fleet)
 
     def check_playing(self, options: Options, fleet: Mapping[str, Any] | None = None) -> None:
-        """`fleet` has the caller's options, if the agents join over the network."""
+        """Refuse an environment or an address that the folder may not choose.
+
+        `fleet` has the caller's options, if the agents join over the network.
+        """
         for option in self.names & _NEVER_STORED:
             self._refuse(option, "sets it, which no run stores")
         if not self.names:
@@ -97,7 +101,7 @@ class Untrusted:
                     self._refuse(option, f"has {shown}, which may name a file or code; give {option} yourself")
 
     def _check_module(self, option: str, text: str) -> None:
-        """Importing a module runs it, so this comes first."""
+        """Refuse `module:name` by where the module lies, without importing it, since that would run it."""
         module, _, member = text.partition(":")
         module = module.removesuffix(".py")
         if not all(part.isidentifier() for part in module.split(".")):
@@ -115,7 +119,7 @@ class Untrusted:
 
 
 def _places(module: str) -> list[Path]:
-    """Where its outermost package lies. The working folder is searched last."""
+    """Where the module's outermost package lies. The working folder is searched last."""
     top = module.partition(".")[0]
     try:
         spec = find_spec(top)
@@ -128,7 +132,7 @@ def _places(module: str) -> list[Path]:
 
 
 def _in_working_folder(module: str) -> bool:
-    """Not counting what is installed below it, as in a virtual environment."""
+    """Whether the module lies in the working folder, not counting packages in a virtual environment there."""
     if module.partition(".")[0] in {*sys.stdlib_module_names, "medianrl"} or not (places := _places(module)):
         return False
     return all(
@@ -138,7 +142,7 @@ def _in_working_folder(module: str) -> bool:
 
 
 def _is_own(piece: Any) -> bool:
-    """By where it was defined: the user's module also holds whatever it imported."""
+    """Whether the user defined `piece`. It is not enough that the user's module imports it."""
     if isinstance(piece, partial):
         return _is_own(piece.func)
     if isinstance(piece, str):  # a registration's entry point
@@ -148,7 +152,7 @@ def _is_own(piece: Any) -> bool:
 
 
 def _offers_environment(module: str, member: str) -> bool:
-    """Whether an installed module is safe to import: it is loaded already, or its text shows it to be for this."""
+    """Whether an installed module is safe to import: it is loaded already, or its source has environments."""
     if module in sys.modules:
         return True
     with suppress(ValueError, OSError):
@@ -164,7 +168,7 @@ def _offers_environment(module: str, member: str) -> bool:
 
 
 def _is_harmless(key: Any, value: Any) -> bool:
-    """For code that the user did not write: numbers, and plain words that name no file."""
+    """Whether an argument is safe to pass to others' code: a number, or a plain word that names no file."""
     if isinstance(value, Mapping):
         return all(_is_harmless(key, name) and _is_harmless(name, item) for name, item in value.items())
     if isinstance(value, list | tuple | set):

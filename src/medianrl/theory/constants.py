@@ -14,6 +14,8 @@ _ESTIMATORS = ("reinforce", "gpomdp")
 
 @dataclass(frozen=True)
 class Problem:
+    """The quantities that the bounds depend on."""
+
     reward_bound: float
     """R: no reward is larger in size."""
     gamma: float
@@ -49,6 +51,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Sharp:
+    """The smoothness and the radius of an honest report, as docs/guarantees.md proves them."""
+
     problem: Problem
 
     @property
@@ -57,7 +61,7 @@ class Sharp:
         return self.problem.reward_bound * self.problem.feature_bound**2 * self.problem.discount_sums[1]
 
     def radius(self, failure: float, episodes: float) -> float:
-        """An honest report is farther than this from the gradient with probability at most `failure` (McDiarmid)."""
+        """A distance from the gradient that an honest report exceeds with chance at most `failure` (McDiarmid)."""
         score_bound = math.sqrt(2) * self.problem.feature_bound
         return score_bound * self.problem.weight_bound * (1 + math.sqrt(-2 * math.log(failure))) / math.sqrt(episodes)
 

@@ -13,7 +13,7 @@ from medianrl.theory.safe_step import failure_rate
 
 @dataclass(frozen=True)
 class Panel:
-    """Fixed before any episode is played."""
+    """Which order statistic of the evaluators' reports is the bound. It is chosen before any episode is played."""
 
     rank: int
     """The server believes the report at this place, counted from the largest."""
@@ -22,12 +22,15 @@ class Panel:
 
     @staticmethod
     def of_rank(agents: int, faulty: int, delta: float, rank: int) -> "Panel":
-        """The truth is exceeded only if `rank - faulty` honest reports exceed it."""
+        """The panel for one rank. Its bound is wrong only if `rank - faulty` honest reports exceed the truth."""
         return Panel(rank, failure_rate(agents - faulty, rank - faulty - 1, delta))
 
     @staticmethod
     def choose(agents: int, faulty: int, delta: float) -> "Panel":
-        """A lower place allows bolder reports, but is a lower one of them. This balances the two for normal means."""
+        """The panel whose bound should be highest, if the honest means are normal.
+
+        A later rank lets each agent report a bolder bound, but then takes a lower one of those reports.
+        """
         honest = agents - faulty
         ranks = sorted({round(rank) for rank in np.linspace(faulty + 1, honest, min(honest - faulty, 200))})
 
@@ -37,18 +40,18 @@ class Panel:
         return min((Panel.of_rank(agents, faulty, delta, rank) for rank in ranks), key=shortfall)
 
     def verdict(self, reports: Floats) -> float:
-        """A missing report is NaN, and counts as the lowest."""
+        """The bound that the reports support. A missing report is NaN, and counts as the lowest."""
         return float(np.sort(np.where(np.isnan(reports), -np.inf, reports))[-self.rank])
 
 
 def lower_bounds(samples: Floats, width: float, failure: float, inequality: str) -> Any:
-    """Per row of independent samples from a range of `width`: a value above their true mean with at most `failure`."""
+    """A lower confidence bound on the mean of each row of independent samples, which lie in a range of `width`."""
     mean, variance = samples.mean(axis=-1), samples.var(axis=-1, ddof=1)
     return bounds_from(mean, variance, samples.shape[-1], width, failure, inequality)
 
 
 def bounds_from(mean: Any, variance: Any, count: int, width: float, failure: float, inequality: str) -> Any:
-    """The same, from each row's mean and sample variance."""
+    """`lower_bounds`, from each row's mean and sample variance."""
     if inequality == "hoeffding":
         return mean - width * math.sqrt(-math.log(failure) / (2 * count))
     log = math.log(2 / failure)  # Maurer and Pontil (2009), theorem 4

@@ -11,7 +11,7 @@ from medianrl.theory.constants import Constants
 
 
 def safe_step_size(norm: float, epsilon: float, smoothness: float) -> float:
-    """For a direction of length `norm` that is within `epsilon` of the gradient."""
+    """The step size of greatest guaranteed gain, for a direction of length `norm` within `epsilon` of the gradient."""
     return (1 - epsilon / norm) / smoothness if norm > epsilon else 0.0
 
 
@@ -20,7 +20,7 @@ def guaranteed_gain(norm: float, epsilon: float, smoothness: float) -> float:
 
 
 def look_share(delta: float, round: int, look: int) -> float:
-    """These sum to `delta` over all rounds and looks, both counted from 1."""
+    """One look's share of the failure probability. The shares sum to `delta`, with rounds and looks from 1."""
     return delta / (round * (round + 1) * look * (look + 1))
 
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from medianrl.core import machine
 from medianrl.core.arrays import Floats
 from medianrl.core.errors import InputError
-from medianrl.core.files import reading
 from medianrl.core.signals import exit_on_sigterm
 from medianrl.core.streams import stream_key
 from medianrl.envs.catalogue import open_task
@@ -21,8 +20,8 @@ from medianrl.options.fleet import FleetCertification
 from medianrl.options.schema import Options
 from medianrl.sampling.evaluation import play_returns
 from medianrl.storage.agent_log import AgentLog
-from medianrl.storage.history import Columns, _check_length, _load_agent_log, read_metrics
-from medianrl.storage.layout import METRICS, OPTIONS, read_manifest
+from medianrl.storage.history import Columns, read_agent_log, read_metrics
+from medianrl.storage.layout import OPTIONS, read_manifest
 from medianrl.storage.options_file import load_options
 from medianrl.storage.policy_file import Saved, read_policy
 from medianrl.storage.trust import Untrusted
@@ -143,10 +142,8 @@ def read_run(folder: str | os.PathLike[str], changes: Mapping[str, Any], trust: 
     path = Path(folder).expanduser()
     manifest, options = read_manifest(path), load_options(path, changes)
     policy, saved = read_policy(path)  # before the logs, which a writer keeps ahead of it
-    with reading(path / METRICS):
-        metrics = read_metrics(path / METRICS)
-        _check_length(len(metrics), saved.round or 0)
-    log = partial(_load_agent_log, path.absolute(), load_options(path, {}).agents, None, saved.round or 0)
+    metrics = read_metrics(path, saved.round or 0)
+    log = partial(read_agent_log, path.absolute(), load_options(path, {}).agents, saved.round or 0)
     untrusted = Untrusted.of(path / OPTIONS, changes, trust)
     return Run(options, policy, metrics.columns(), manifest.dropped, manifest.stopped, log, untrusted), saved
 

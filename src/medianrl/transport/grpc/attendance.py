@@ -1,4 +1,4 @@
-"""Who is connected, and when a call is over. It all runs on the hub's event loop."""
+"""Who is connected, and when a call is over. All of it runs on the server's event loop."""
 
 import asyncio
 import logging
@@ -13,13 +13,15 @@ from medianrl.core.errors import NoQuorum
 from medianrl.transport.grpc import wire
 
 _TICK, _FIRST_NOTICE, _NOTICE_INTERVAL = 0.25, 1.0, 30.0
-# For each second spent waiting in vain, those who missed a deadline go unawaited for so many. One deadline is free.
+# Seconds for which late agents are not waited for, per second that they made a call wait. One deadline is free.
 _PENALTY = 10
 _log = logging.getLogger("medianrl")
 
 
 @dataclass
 class Call:
+    """A request to all agents, and the answers that it has had so far."""
+
     title: str
     body: bytes
     read: Callable[[int, bytes], bool]
@@ -27,16 +29,17 @@ class Call:
     quorum: int
     deadline: float
     final: bool = False
-    """No call follows, so it need not wait out its deadline when too many answers were invalid."""
+    """Whether it is the last call, which need not wait out its deadline when too many answers were invalid."""
     id: int = 0
     answered: set[int] = field(default_factory=set)
     valid: int = 0
 
 
 class Attendance:
-    """A call waits for the awaited agents. One that misses a deadline is not awaited until it is prompt or reconnects.
+    """Tracks which agents are connected, and which of them a call waits for.
 
-    Even then it must wait out the penalty, which all share, so that taking turns at being late gains nothing.
+    An agent that misses a deadline is not waited for until it answers in time or reconnects. Even then it must wait
+    out a penalty, which all late agents share, so that taking turns at being late gains nothing.
     """
 
     def __init__(self, awaited: Collection[int], patience: float, longest: int) -> None:
@@ -44,22 +47,20 @@ class Attendance:
         """Each connected agent's one stream."""
         self._awaited, self._waiting_for = set(awaited), set[int]()
         self._missed: dict[int, bool] = {}
-        """Those that are not awaited for having missed a deadline, and whether each has since shown itself fit."""
-        self._asked_at, self._resting, self._penalty_ends, self._last_awaited = (
-            dict[int, float](),
-            set[int](),
-            -math.inf,
-            0.0,
-        )
+        """The agents that missed a deadline, and whether each has since answered in time or reconnected."""
+        self._resting: set[int] = set()
+        """The agents that answered late, and sit out the open call unless the quorum needs them."""
+        self._asked_at: dict[int, float] = {}
+        self._penalty_ends, self._last_awaited = -math.inf, 0.0
         self._patience, self._longest = patience, longest
         self._call: Call | None = None
-        self._last_id, self._opened, self._complete = 0, asyncio.Event(), asyncio.Event()
-        self._short_for, self._next_notice = 0.0, min(_FIRST_NOTICE, patience / 2)
-        self._told, self._discarded = Counter[tuple[int, str, str]](), Counter[str]()
+        self._last_id, self._opened, self._wake = 0, asyncio.Event(), asyncio.Event()
+        self._without_quorum, self._next_notice = 0.0, min(_FIRST_NOTICE, patience / 2)
+        self._log_counts, self._discarded = Counter[tuple[int, str, str]](), Counter[str]()
 
     def log(self, agent: int, event: str, detail: str = "", level: int = logging.WARNING, kind: str = "") -> None:
-        """The first of its `kind`, the tenth, the hundredth and so on, so that no agent can fill the log."""
-        self._told[agent, event, kind] = count = self._told[agent, event, kind] + 1
+        """Log the 1st, 10th, 100th, ... event of each `kind`, so that no agent can fill the log."""
+        self._log_counts[agent, event, kind] = count = self._log_counts[agent, event, kind] + 1
         if str(count).rstrip("0") == "1":
             who = f"agent {agent}" if agent >= 0 else "a stranger"
             _log.log(level, "%s %s%s%s", who, event, detail and f": {detail}", f" ({count:,} times)" * (count > 1))
@@ -69,7 +70,7 @@ class Attendance:
         self.log(agent, f"had a message dropped as {reason}")
 
     def expect(self, agent: int) -> None:
-        """It has connected, or is otherwise ready for a call."""
+        """Wait for this agent from now on, or once the penalty is over if it has missed a deadline."""
         self._resting.discard(agent)
         self._asked_at.pop(agent, None)
         if agent in self._missed and time.monotonic() < self._penalty_ends:
@@ -81,6 +82,7 @@ class Attendance:
             self._waiting_for.add(agent)
 
     def excuse(self, agent: int) -> None:
+        """Stop waiting for this agent."""
         self._missed.pop(agent, None)
         self._awaited.discard(agent)
         self._waiting_for.discard(agent)
@@ -92,13 +94,13 @@ class Attendance:
         return self._call
 
     def _open(self) -> None:
-        """To all who have yet to answer."""
+        """Offer the call to every agent that has yet to answer it."""
         self._resting.clear()
         self._opened.set()
         self._opened = asyncio.Event()
 
     def receive(self, agent: int, call: Call, body: bytes) -> None:
-        """Its answer to `call`, which may be over."""
+        """Take an agent's answer to `call`, which may be over by now."""
         took = time.monotonic() - self._asked_at.pop(agent)
         if agent in self._missed:
             self._missed[agent] = took <= call.deadline
@@ -117,18 +119,21 @@ class Attendance:
             except wire.Malformed:
                 self.discard(agent, "malformed")
         if not self._waiting_for:
-            self._complete.set()
+            self._wake.set()
 
-    async def broadcast(self, call: Call, patrol: Callable[[], None]) -> Counter[str]:
-        """Returns the messages discarded since the last call. `patrol` runs a few times a second."""
+    async def broadcast(self, call: Call, on_tick: Callable[[], None]) -> Counter[str]:
+        """Offer the call to every agent, and wait until it is over. `on_tick` runs a few times a second.
+
+        Returns the number of messages discarded since the last call, by reason.
+        """
         self._last_id = call.id = self._last_id + 1
-        patrol()
-        for agent in [agent for agent, fit in self._missed.items() if fit and agent not in self._asked_at]:
+        on_tick()
+        for agent in [agent for agent, recovered in self._missed.items() if recovered and agent not in self._asked_at]:
             self.expect(agent)
         self._call, self._waiting_for, self._last_awaited = call, set(self._awaited), time.monotonic()
         self._open()
         try:
-            await self._wait(call, patrol)
+            await self._wait(call, on_tick)
         finally:
             self._call = None
         if self._waiting_for:
@@ -142,16 +147,17 @@ class Attendance:
         discarded, self._discarded = self._discarded, Counter()
         return discarded
 
-    async def _wait(self, call: Call, patrol: Callable[[], None]) -> None:
-        """The clock starts once a quorum is connected, and again if a quorum answers only after the deadline.
+    async def _wait(self, call: Call, on_tick: Callable[[], None]) -> None:
+        """Wait until there is a quorum, and every awaited agent has answered or the deadline has passed.
 
-        Without that, the first to arrive would close the round on the rest. Invalid answers stand in for valid ones
-        only if too few agents are left or half the patience is spent, or liars could close it on the slow and honest.
+        The deadline starts once a quorum is connected, and again if a quorum answers only after it. Otherwise the
+        first agents to arrive would shut out the rest. Invalid answers count towards the quorum only if too few agents
+        are left or half the patience is spent. Otherwise liars could shut out slow honest agents.
         """
         closes, overdue, quorate, now = None, False, False, time.monotonic()
         while call.valid < call.quorum or self._waiting_for:
             possible = call.valid + len(self.present.keys() - call.answered)
-            hopeless = possible < call.quorum or self._short_for >= self._patience / 2
+            hopeless = possible < call.quorum or self._without_quorum >= self._patience / 2
             quorate = quorate or (len(call.answered) if hopeless else call.valid) >= call.quorum
             if quorate and call.final and not self._waiting_for:
                 break
@@ -163,27 +169,28 @@ class Attendance:
                 overdue = True
             if self._resting and (overdue or not self._waiting_for):  # the quorum needs them
                 self._open()
-            self._complete.clear()
+            self._wake.clear()
             alarm = asyncio.get_running_loop().call_later(
-                _TICK if closes is None or overdue else min(_TICK, closes - now), self._complete.set
+                _TICK if closes is None or overdue else min(_TICK, closes - now), self._wake.set
             )
-            await self._complete.wait()
+            await self._wake.wait()
             alarm.cancel()
             before, now = now, time.monotonic()
             if call.valid < call.quorum and (overdue or possible < call.quorum):
-                self._fall_short(call, now - before)
+                self._lack_quorum(call, now - before)
             if now - before > _TICK / 2:
-                patrol()
+                on_tick()
         if call.valid >= call.quorum:
-            self._short_for, self._next_notice = 0.0, min(_FIRST_NOTICE, self._patience / 2)
+            self._without_quorum, self._next_notice = 0.0, min(_FIRST_NOTICE, self._patience / 2)
 
-    def _fall_short(self, call: Call, seconds: float) -> None:
-        self._short_for += seconds
+    def _lack_quorum(self, call: Call, seconds: float) -> None:
+        """Count `seconds` without a quorum: warn now and then, and raise NoQuorum when the patience is spent."""
+        self._without_quorum += seconds
         state = f"{call.valid} valid reports of the {call.quorum} needed, and {len(self.present)} agents connected"
-        if self._short_for >= self._patience:
+        if self._without_quorum >= self._patience:
             raise NoQuorum(f"no quorum for {self._patience:g} s, in {call.title}: {state}")
-        if self._short_for >= self._next_notice:
+        if self._without_quorum >= self._next_notice:
             self._next_notice += _NOTICE_INTERVAL
             _log.warning(
-                "%s waits for a quorum, up to %.0f s more: %s", call.title, self._patience - self._short_for, state
+                "%s waits for a quorum, up to %.0f s more: %s", call.title, self._patience - self._without_quorum, state
             )

@@ -1,9 +1,9 @@
-"""A folder of keys: the server's, an agent's or the authority's."""
+"""TLS keys and certificates: loading the server's or an agent's, and the authority that issues them."""
 
 import secrets
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -19,10 +19,12 @@ KEY, CERTIFICATE, AUTHORITY = "key.pem", "certificate.pem", "authority.pem"
 SERVER_NAME = "server.medianrl.invalid"
 _PEM = serialization.Encoding.PEM
 _AUTHORITY_DAYS = 36_500
-_CLOCK_ERROR = timedelta(days=1)
+_CLOCK_SKEW = timedelta(days=1)
 
 
 class Identity(NamedTuple):
+    """The PEM files of the server or of one agent."""
+
     folder: Path
     name: str
     """server, or agent-0 and so on."""
@@ -40,19 +42,16 @@ def name_of(certificate: x509.Certificate) -> str:
 
 
 def load_identity(folder: Path | None, role: str) -> Identity:
-    """`role` is server or agent. TLS would refuse bad keys too, but without saying why."""
+    """Load and check the keys of a "server" or an "agent". TLS would refuse bad ones too, but not say why."""
     example = "keys/server" if role == "server" else "keys/agent-0"
     if folder is None:
         raise InputError(f"credentials: give a folder such as {example}; `medianrl credentials keys` makes them")
     path = folder.expanduser().absolute()
     if not (path / CERTIFICATE).is_file():
         raise InputError(f"credentials: {folder} holds no {CERTIFICATE}; give a folder such as {example}")
-    with reading(path / AUTHORITY):
-        authority = x509.load_pem_x509_certificate(authority_text := (path / AUTHORITY).read_bytes())
-    with reading(path / CERTIFICATE):
-        certificate = x509.load_pem_x509_certificate(text := (path / CERTIFICATE).read_bytes())
-    with reading(path / KEY):
-        key = serialization.load_pem_private_key(key_text := (path / KEY).read_bytes(), None)
+    authority, authority_text = _read_certificate(path / AUTHORITY)
+    certificate, text = _read_certificate(path / CERTIFICATE)
+    key, key_text = _read_key(path / KEY)
 
     if not name_of(certificate).startswith(role):
         raise InputError(f"credentials: {folder} is for {name_of(certificate)}; give a folder such as {example}")
@@ -68,6 +67,16 @@ def load_identity(folder: Path | None, role: str) -> Identity:
     return Identity(path, name_of(certificate), key_text, text, authority_text)
 
 
+def _read_key(path: Path) -> tuple[Any, bytes]:
+    with reading(path):
+        return serialization.load_pem_private_key(text := path.read_bytes(), None), text
+
+
+def _read_certificate(path: Path) -> tuple[x509.Certificate, bytes]:
+    with reading(path):
+        return x509.load_pem_x509_certificate(text := path.read_bytes()), text
+
+
 def check_dates(folder: Path, text: bytes) -> None:
     certificate = x509.load_pem_x509_certificate(text)
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
@@ -78,24 +87,24 @@ def check_dates(folder: Path, text: bytes) -> None:
 
 
 class Authority(NamedTuple):
+    """The fleet's own certificate authority."""
+
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 
     @classmethod
     def create(cls, folder: Path) -> Self:
         key, name = ec.generate_private_key(ec.SECP256R1()), _name(f"authority-{secrets.token_hex(8)}")
-        draft = _draft(name, name, key, _AUTHORITY_DAYS).add_extension(x509.BasicConstraints(True, 0), critical=True)
-        authority = cls(key, draft.sign(key, hashes.SHA256()))
+        builder = _builder(name, name, key, _AUTHORITY_DAYS).add_extension(
+            x509.BasicConstraints(True, 0), critical=True
+        )
+        authority = cls(key, builder.sign(key, hashes.SHA256()))
         authority._store(folder, *authority)
         return authority
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        with reading(folder / KEY):
-            key = serialization.load_pem_private_key((folder / KEY).read_bytes(), None)
-        with reading(folder / CERTIFICATE):
-            certificate = x509.load_pem_x509_certificate((folder / CERTIFICATE).read_bytes())
-        return cls(cast(ec.EllipticCurvePrivateKey, key), certificate)
+        return cls(_read_key(folder / KEY)[0], _read_certificate(folder / CERTIFICATE)[0])
 
     def issue(self, folder: Path, days: float) -> str:
         """Write the keys of the party that `folder` is named after, and give the certificate's fingerprint.
@@ -104,12 +113,12 @@ class Authority(NamedTuple):
         """
         key, serves = ec.generate_private_key(ec.SECP256R1()), folder.name == "server"
         purpose = ExtendedKeyUsageOID.SERVER_AUTH if serves else ExtendedKeyUsageOID.CLIENT_AUTH
-        draft = _draft(_name(folder.name), self.certificate.subject, key, days)
-        draft = draft.add_extension(x509.BasicConstraints(False, None), critical=True)
-        draft = draft.add_extension(x509.ExtendedKeyUsage([purpose]), critical=False)
+        builder = _builder(_name(folder.name), self.certificate.subject, key, days)
+        builder = builder.add_extension(x509.BasicConstraints(False, None), critical=True)
+        builder = builder.add_extension(x509.ExtendedKeyUsage([purpose]), critical=False)
         if serves:
-            draft = draft.add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
-        self._store(folder, key, certificate := draft.sign(self.key, hashes.SHA256()))
+            builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
+        self._store(folder, key, certificate := builder.sign(self.key, hashes.SHA256()))
         return fingerprint(certificate)
 
     def _store(self, folder: Path, key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> None:
@@ -126,8 +135,10 @@ def _name(text: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
-def _draft(name: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: float) -> x509.CertificateBuilder:
+def _builder(
+    name: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: float
+) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
-    draft = x509.CertificateBuilder().subject_name(name).issuer_name(issuer).public_key(key.public_key())
-    draft = draft.not_valid_before(now - _CLOCK_ERROR).not_valid_after(now + timedelta(days))
-    return draft.serial_number(x509.random_serial_number())
+    builder = x509.CertificateBuilder().subject_name(name).issuer_name(issuer).public_key(key.public_key())
+    builder = builder.not_valid_before(now - _CLOCK_SKEW).not_valid_after(now + timedelta(days))
+    return builder.serial_number(x509.random_serial_number())

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import grpc  # type: ignore[import-untyped]
 
-from medianrl.core.errors import InputError
+from medianrl.core.errors import InputError, printable
 from medianrl.options.fleet import is_loopback
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.certificates import SERVER_NAME, Identity, check_dates
@@ -21,6 +21,8 @@ _log = logging.getLogger("medianrl")
 
 
 class Handler(Protocol):
+    """What the client serves: it has a first message, accepts the server's settings, and answers calls."""
+
     hello: bytes
 
     def accept(self, settings: bytes) -> None: ...
@@ -31,7 +33,7 @@ class Handler(Protocol):
 def open_channel(
     address: str, identity: Identity, longest: int, api: Any = grpc, timeout: int = wire.LONGEST_TIMEOUT
 ) -> Any:
-    """`api` is grpc or grpc.aio."""
+    """A channel to the server, with mutual TLS. `api` is grpc or grpc.aio."""
     options = [
         *wire.transport_options(longest, timeout),
         ("grpc.ssl_target_name_override", SERVER_NAME),
@@ -45,7 +47,7 @@ def open_channel(
 
 
 class Client:
-    """It takes no message longer than `longest`, and gives up after `patience` seconds without a server."""
+    """A reconnecting client. It takes messages of up to `longest` bytes, and waits `patience` seconds for a server."""
 
     def __init__(
         self, address: str, identity: Identity, longest: int, patience: float, stopping: Callable[[], bool]
@@ -55,8 +57,8 @@ class Client:
         self._timeout = wire.LONGEST_TIMEOUT
 
     def run(self, handler: Handler) -> bool:
-        """Until the server has finished (True), or `stopping` says so."""
-        lost, pause = None, _FIRST_PAUSE
+        """Answer calls until the server has finished, which returns True, or until `stopping` says to stop."""
+        lost_at, pause = None, _FIRST_PAUSE
         while not self._stopping():
             admissions = self._admissions
             try:
@@ -66,24 +68,25 @@ class Client:
             except grpc.RpcError as error:
                 if self._stopping():
                     break
-                reason = self._passing_cause(error.code(), error.details() or "")
+                reason = self._transient_cause(error.code(), error.details() or "")
                 self._adopt_timeout(dict(error.trailing_metadata() or ()).get(wire.TIMEOUT, ""))
-            if lost is None or self._admissions > admissions:
-                lost, pause = time.monotonic(), _FIRST_PAUSE
+            if lost_at is None or self._admissions > admissions:
+                lost_at, pause = time.monotonic(), _FIRST_PAUSE
                 _log.info("waiting for the server at %s, up to %g s", self._address, self._patience)
-            if time.monotonic() > lost + self._patience:
+            if time.monotonic() > lost_at + self._patience:
                 raise ConnectionError(f"no server at {self._address} for {self._patience:g} s: {reason}")
             time.sleep(pause * random.uniform(0.5, 1))  # a fleet must not come back all at once
             pause = min(1.5 * pause, _LONGEST_PAUSE)
         return False
 
     def _adopt_timeout(self, text: str) -> None:
+        """Use the heartbeat timeout that the server asked for, if it did."""
         if text.isdecimal() and len(text) < 10:
             self._timeout = min(max(int(text), wire.SHORTEST_TIMEOUT), wire.LONGEST_TIMEOUT)
 
-    def _passing_cause(self, code: Any, details: str) -> str:
-        """Raises if dialling again cannot help."""
-        reason = wire.printable(details)
+    def _transient_cause(self, code: Any, details: str) -> str:
+        """Why the connection failed. Raises InputError if dialling again cannot help."""
+        reason = printable(details)
         if code in _REFUSALS:
             raise InputError(f"the server refused {self._identity.name}: {reason}")
         if code == _Code.RESOURCE_EXHAUSTED:
@@ -91,7 +94,7 @@ class Client:
         if code == _Code.UNIMPLEMENTED:
             raise InputError(f"the server at {self._address} speaks another protocol; do both run the same medianrl?")
         check_dates(self._identity.folder, self._identity.certificate)  # TLS does not say that it has expired
-        # Later on, an impostor must not be able to send a working agent home.
+        # Only before the first admission, so that an impostor cannot make a working agent quit.
         if "CERTIFICATE_VERIFY_FAILED" in details and not self._admissions:
             raise InputError(
                 f"credentials: the server at {self._address} has a certificate from another authority"
@@ -100,6 +103,7 @@ class Client:
         return reason
 
     def _exchange(self, handler: Handler) -> bool:
+        """One connection of `run`."""
         outbox, streams = queue.SimpleQueue[bytes | None](), list[Any]()
 
         def outgoing() -> Iterator[bytes]:

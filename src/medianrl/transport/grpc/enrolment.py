@@ -1,4 +1,7 @@
-"""agents.json: the one certificate that each agent may connect with. An agent that is shut out has none."""
+"""Enrolling agents: `credentials` makes their keys, and the roster tells the server which to admit.
+
+The roster, agents.json, lists the one certificate that each agent may connect with. One that is shut out has none.
+"""
 
 import json
 import logging
@@ -31,7 +34,7 @@ def write_roster(folder: Path, fingerprints: Fingerprints) -> None:
 
 
 class Roster:
-    """Follows the file while the server runs."""
+    """The roster of a running server. `refresh` reads the file again if it has changed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -39,8 +42,9 @@ class Roster:
         self._load()
 
     def _load(self) -> None:
-        self.fingerprints = read_roster(self._folder)
-        self.numbers = {fingerprint: agent for agent, fingerprint in enumerate(self.fingerprints) if fingerprint}
+        self.numbers = {
+            fingerprint: agent for agent, fingerprint in enumerate(read_roster(self._folder)) if fingerprint
+        }
 
     def _stat(self) -> tuple[int, ...]:
         try:
@@ -60,9 +64,11 @@ class Roster:
 
 @dataclass(frozen=True)
 class Credentials:
+    """What `credentials` returns: a summary of the folder of keys."""
+
     folder: Path
     agents: int
-    """In all, with those shut out."""
+    """How many there are, counting those shut out."""
     shut_out: tuple[int, ...]
     written: tuple[str, ...]
     """The folders that got new keys."""

@@ -1,4 +1,4 @@
-"""The gRPC server: it lets agents in, and carries calls and answers. A certificate decides who is speaking."""
+"""The gRPC server: it admits agents, and carries calls and answers. An agent is known by its certificate."""
 
 import asyncio
 import logging
@@ -37,13 +37,14 @@ _log = logging.getLogger("medianrl")
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One for the process, as grpc.aio needs. On its own thread, it goes on while the server steps."""
+    """The process's one event loop, as grpc.aio needs. It has its own thread, so it runs during training too."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="medianrl-fleet", daemon=True).start()
     return loop
 
 
 def _run(work: Coroutine[Any, Any, Result]) -> Result:
+    """Run a coroutine on that loop, and wait for its result."""
     future = asyncio.run_coroutine_threadsafe(work, _loop())
     try:
         while not wait([future], 1).done:  # on Windows, Ctrl-C cannot end an endless wait
@@ -55,6 +56,8 @@ def _run(work: Coroutine[Any, Any, Result]) -> Result:
 
 @dataclass(eq=False)
 class _Stream:
+    """One connection of an agent. `ending` is the status that the server has chosen to end it with."""
+
     certificate: x509.Certificate
     task: Any
     peer: str
@@ -70,7 +73,7 @@ class _Stream:
 
 
 class Server:
-    """`numbers` is how many a valid answer holds."""
+    """Listens from the moment that it is made. `numbers` is how many floats a valid answer holds."""
 
     def __init__(self, listening: Listening, agents: int, hello: Hello, settings: Settings, numbers: int) -> None:
         self._identity = load_identity(listening.credentials, "server")
@@ -84,7 +87,7 @@ class Server:
         self._timeout, self._expired = wire.timeout_for(listening.deadline), False
         self._expiry = x509.load_pem_x509_certificate(self._identity.certificate).not_valid_after_utc.timestamp()
         self.finished = False
-        """Unless this is set before it closes, the agents will look for the server again."""
+        """Whether the run is over. Unless this is set before `close`, the agents will try to reconnect."""
         self._grpc = _run(self._start(listening.listen))
         reach = "this machine only" if is_loopback(listening.listen) else "other machines too"
         _log.info("listening on %s (%s)", listening.listen, reach)
@@ -109,8 +112,8 @@ class Server:
         return server
 
     def broadcast(self, call: Call) -> Counter[str]:
-        """Put the call to every agent, and wait until it is over. Returns the messages discarded, by reason."""
-        return _run(self.attendance.broadcast(call, self._patrol))
+        """Send the call to every agent, and wait until it is over. Returns the messages discarded, by reason."""
+        return _run(self.attendance.broadcast(call, self._recheck_certificates))
 
     def close(self) -> None:
         async def stop() -> None:
@@ -120,7 +123,7 @@ class Server:
 
         _run(stop())
 
-    def _objection(self, stream: _Stream) -> str | None:
+    def _denial(self, stream: _Stream) -> str | None:
         agent = self._roster.numbers.get(stream.fingerprint)
         if agent is None:
             return f"this certificate of {name_of(stream.certificate)} is shut out, or is not yet in the server's list"
@@ -128,14 +131,15 @@ class Server:
             return "its certificate has expired"
         return f"the run has only {self._agents} agents, counted from 0" if agent >= self._agents else None
 
-    def _patrol(self) -> None:
+    def _recheck_certificates(self) -> None:
+        """Disconnect the agents whose certificates have expired or been shut out since they joined."""
         self._roster.refresh()
         for agent, stream in list(self._latest.items()):
-            if objection := self._objection(stream):
-                _log.warning("agent %d was put out: %s", agent, objection)
+            if denial := self._denial(stream):
+                _log.warning("agent %d was put out: %s", agent, denial)
                 del self._latest[agent]
                 self.attendance.excuse(agent)
-                stream.end(_Code.PERMISSION_DENIED, objection)
+                stream.end(_Code.PERMISSION_DENIED, denial)
         if not self._expired and time.time() > self._expiry:
             self._expired = True
             _log.warning("the server's certificate has expired, so no agent can connect; renew it, and resume the run")
@@ -146,7 +150,7 @@ class Server:
         stream = _Stream(certificate, asyncio.current_task(), unquote(context.peer()).partition(":")[2])
         agent = self._roster.numbers.get(stream.fingerprint, -1)
         try:
-            code, reason = await self._admit(agent, stream, context)
+            code, reason = await self._serve_agent(agent, stream, context)
         except asyncio.CancelledError:
             if not stream.ending:
                 raise
@@ -159,14 +163,14 @@ class Server:
         context.set_code(code)
         context.set_details(reason)
 
-    async def _admit(self, agent: int, stream: _Stream, context: Any) -> tuple[Any, str]:
-        """Returns how the stream ends."""
-        if objection := self._objection(stream):
-            return self._refuse(agent, _Code.PERMISSION_DENIED, objection)
+    async def _serve_agent(self, agent: int, stream: _Stream, context: Any) -> tuple[Any, str]:
+        """Check the agent, and serve it until its stream ends. Returns the status code and the reason for the end."""
+        if denial := self._denial(stream):
+            return self._refuse(agent, _Code.PERMISSION_DENIED, denial)
         if dict(context.invocation_metadata()).get(wire.TIMEOUT) not in (None, str(self._timeout)):
             context.set_trailing_metadata([(wire.TIMEOUT, str(self._timeout))])
             return _Code.UNAVAILABLE, "the server's heartbeat has another timeout"
-        if self._streams[agent] >= _MOST_STREAMS:  # those that do not read hold on to a call each
+        if self._streams[agent] >= _MOST_STREAMS:  # each stream that is not read keeps a call in memory
             return self._refuse(agent, _Code.UNAVAILABLE, "it has too many connections")
         self._streams[agent] += 1
         context.add_done_callback(lambda _: self._streams.subtract([agent]))
@@ -195,7 +199,7 @@ class Server:
         return _Code.UNAVAILABLE, "the stream ended"
 
     def _may_take_over(self, agent: int) -> bool:
-        """Each takeover is logged, so after the first few they are rationed."""
+        """Whether a new connection may replace the agent's open one. That is logged, so its rate is limited."""
         now = asyncio.get_running_loop().time()
         due = max(self._takeovers.get(agent, now), now) + _TAKEOVER_SECONDS
         if allowed := due <= now + _FREE_TAKEOVERS * _TAKEOVER_SECONDS:
@@ -203,12 +207,12 @@ class Server:
         return allowed
 
     def _refuse(self, agent: int, code: Any, reason: str, kind: str = "") -> tuple[Any, str]:
-        """A reason that quotes the agent needs a `kind` to be counted under."""
+        """Log a refusal. Give a `kind` if the reason quotes the agent, which could vary it to fill the log."""
         self.attendance.log(agent, "was refused", reason, kind=kind or reason)
         return code, reason
 
     async def _exchange(self, agent: int, context: Any) -> None:
-        """One call and one read at a time, so that nothing queues here for a slow agent or a flooding one."""
+        """Send calls and read answers one at a time, so that nothing queues for a slow agent or a flooding one."""
         answered, strays = None, count(1)
         while True:
             call = await self.attendance.next_call(agent)
