@@ -63,9 +63,8 @@ print(median.geometric_median([[1], [2], [9]]), weiszfeld._iterate.stats.cache_p
 
 
 def test_help_does_not_import_the_engine(tmp_path):
-    code = (
-        "import sys, medianrl.cli.main, medianrl.cli.train; print({'numba', 'numpy', 'matplotlib'} & set(sys.modules))"
-    )
+    modules = "medianrl.cli.main, medianrl.cli.runs, medianrl.cli.fleet, medianrl.cli.experiments"
+    code = f"import sys, {modules}; print({{'numba', 'numpy', 'matplotlib'}} & set(sys.modules))"
     assert python(code, tmp_path) == "set()"
 
 

@@ -17,10 +17,9 @@ from scipy import stats
 import medianrl
 from medianrl.experiments.charts import draw_curves, draw_shares
 from medianrl.experiments.facets import arrange
-from medianrl.experiments.latex import escape
 from medianrl.experiments.results import Outcome
-from medianrl.experiments.scores import score_cells
-from medianrl.experiments.statistics import bootstrap_interval, curve_band
+from medianrl.experiments.statistics import bootstrap_interval, curve_band, score_cells
+from medianrl.experiments.tables import escape
 from medianrl.options.schema import Options
 from medianrl.training import figures
 

@@ -12,9 +12,9 @@ import pytest
 
 import medianrl
 from medianrl.core import source_files
-from medianrl.experiments import identity
 from medianrl.experiments.design import read_design
-from medianrl.experiments.grid import check_cell
+from medianrl.experiments.keys import CellKeys
+from medianrl.experiments.trials import check_cell
 from medianrl.transport.parcel import Packer
 
 TINY = {"hidden": [], "rounds": 3, "episodes": 4, "evaluation_episodes": 5, "seeds": 2, "workers": 1}
@@ -66,7 +66,7 @@ def write_sweep(grid, **options):
 
 def key(**options):
     design = read_design(None, {"hidden": [], "byzantine": 2} | options)
-    return identity.Identities(design.asked)(check_cell(design.options({}), Packer()))[0]
+    return CellKeys(design.asked)(check_cell(design.options({}), Packer()))[0]
 
 
 def interrupt(run):
@@ -178,7 +178,7 @@ def test_a_cells_key_follows_all_that_decides_its_result(monkeypatch):
     keys += [key(attack=attack(np.full(10, 2.0))), key(attack=attack(np.full(10, 3.0)))]
     keys += [key(attack=each) for each in (lambda view: view.own, lambda view: -view.own)]
     for name, changed in {"__version__": "99", "own_digest": lambda: b"edited"}.items():
-        monkeypatch.setattr(identity, name, changed)
+        monkeypatch.setattr(f"medianrl.experiments.keys.{name}", changed)
         keys.append(key())
     assert len(set(keys)) == len(keys)
 
@@ -194,7 +194,7 @@ def test_all_of_medianrls_source_counts(monkeypatch):
     shutil.copytree(Path(medianrl.__file__).parent, "copy", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setattr(source_files, "__file__", "copy/core/source_files.py")
     before = key()
-    Path("copy/experiments/grid.py").write_text("edited")
+    Path("copy/experiments/trials.py").write_text("edited")
     assert key() != before
 
 

@@ -1,14 +1,22 @@
-"""Flags made from the declared options. Values stay text: the options' own checks convert them."""
+"""A command's flags, made from the declared options. Values stay text: the options' own checks convert them."""
 
 import argparse
+import sys
+from collections.abc import Container, Iterable
 from typing import Any, NoReturn, get_args, get_origin
 
 from medianrl.core.errors import InputError, unknown_name
 from medianrl.options.parsing import Checked
 
+Result = tuple[dict[str, Any], str]
+"""What a command found: as data for `--json`, and as text."""
+
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
+    """The parser of one command. The command adds its arguments, and then calls `read`."""
+
+    def __init__(self, words: list[str], **settings: Any) -> None:
+        self._words, self._stdout, self.as_json = words, sys.stdout, False
         self.flags: list[str] = []
         super().__init__(allow_abbrev=False, **settings)
 
@@ -17,9 +25,10 @@ class Parser(argparse.ArgumentParser):
         self.flags += action.option_strings
         return action
 
-    def add_options(self, model: type[Checked]) -> None:
-        for name in model.model_fields:
-            self.add_option(model, name)
+    def add_options(self, model: type[Checked], only: Iterable[str] = (), without: Container[str] = ()) -> None:
+        for name in only or model.model_fields:
+            if name not in without:
+                self.add_option(model, name)
 
     def add_option(self, model: type[Checked], name: str, description: str | None = None) -> None:
         field, choices = model.model_fields[name], model.choices(name)
@@ -36,13 +45,19 @@ class Parser(argparse.ArgumentParser):
     def add_trust(self) -> None:
         self.add_argument("--trust", action="store_true", help="let the run folder's options name any code or address")
 
-    def read(self, words: list[str]) -> dict[str, Any]:
+    def read(self) -> dict[str, Any]:
         """The arguments that were given, by name."""
+        self.add_argument("--json", action="store_true", help="print the result as JSON")
         # Checked first, since argparse would take a misspelt flag's value for a positional argument.
-        for word in words:
+        for word in self._words:
             if word.startswith("--") and word != "--" and (flag := word.partition("=")[0]) not in self.flags:
                 raise InputError(unknown_name("option", flag, self.flags))
-        return {name: value for name, value in vars(self.parse_args(words)).items() if value is not None}
+        arguments = vars(self.parse_args(self._words))
+        self.as_json = arguments.pop("json")
+        return {name: value for name, value in arguments.items() if value is not None}
+
+    def print_help(self, file: Any = None) -> None:
+        super().print_help(file or self._stdout)  # while a command runs, sys.stdout is standard error
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message)

@@ -15,42 +15,43 @@ from typing import Any
 from medianrl import __version__
 from medianrl.core.errors import AgentFailure, InputError, unknown_name
 
-# Each is a module here with `declare(parser)` and `execute(arguments) -> (data, text)`.
+# Each command's module and summary. The module has a function of the command's name, from a Parser to a Result.
 COMMANDS = {
-    "train": "train a policy and write a run folder",
-    "resume": "go on from a run's checkpoint",
-    "evaluate": "play fresh episodes with a run's policy",
-    "certify": "bound a policy's mean return, even if some evaluators lie",
-    "export": "write a run's policy as ONNX",
-    "render": "write an episode of a run's policy as a GIF",
-    "check": "check and time a compiled environment of your own",
-    "credentials": "make a fleet's keys, add agents or shut them out",
-    "serve": "train with the agents that join over the network",
-    "join": "work as an agent for a server",
-    "spaces": "describe an environment for a server that cannot make it",
-    "sweep": "train and evaluate a grid of options and seeds",
-    "report": "turn a sweep into a page, figures and a table",
-    "reproduce": "run the published experiment: the mean against the median, under attack",
+    "train": ("runs", "train a policy and write a run folder"),
+    "resume": ("runs", "go on from a run's checkpoint"),
+    "evaluate": ("runs", "play fresh episodes with a run's policy"),
+    "certify": ("runs", "bound a policy's mean return, even if some evaluators lie"),
+    "export": ("runs", "write a run's policy as ONNX"),
+    "render": ("runs", "write an episode of a run's policy as a GIF"),
+    "check": ("runs", "check and time a compiled environment of your own"),
+    "credentials": ("fleet", "make a fleet's keys, add agents or shut them out"),
+    "serve": ("fleet", "train with the agents that join over the network"),
+    "join": ("fleet", "work as an agent for a server"),
+    "spaces": ("fleet", "describe an environment for a server that cannot make it"),
+    "sweep": ("experiments", "train and evaluate a grid of options and seeds"),
+    "report": ("experiments", "turn a sweep into a page, figures and a table"),
+    "reproduce": ("experiments", "run the published experiment: the mean against the median, under attack"),
 }
 
 
 def program() -> int:
-    """`main`, as a process of its own."""
+    """The entry point of the installed command: `main`, with settings that affect the whole process."""
     # Searching the libraries' objects for garbage, as they load and again at exit, would take a fifth of a short run.
-    gc.callbacks.append(partial(_spare_imports, set()))
+    gc.callbacks.append(partial(_freeze_after_imports, set()))
     atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     return main()
 
 
-def _spare_imports(module_counts: set[int], phase: str, info: object) -> None:
-    """Before a collection that follows an import, exempt all that exists. A run's own garbage comes later."""
+def _freeze_after_imports(module_counts: set[int], phase: str, info: object) -> None:
+    """A garbage collector's callback: if modules have been imported, exempt all existing objects from collection."""
     if len(sys.modules) not in module_counts:
         module_counts.add(len(sys.modules))
         gc.freeze()
 
 
 def main(words: list[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log each failed handshake, which anyone can cause
     try:
         _dispatch(sys.argv[1:] if words is None else words)
@@ -75,22 +76,21 @@ def _dispatch(words: list[str]) -> None:
         raise InputError(unknown_name("command", name, COMMANDS))
 
     from medianrl.cli.arguments import Parser
+    from medianrl.core.signals import exit_on_sigterm
 
-    command, parser = import_module(f"medianrl.cli.{name}"), Parser(prog=f"medianrl {name}", description=COMMANDS[name])
-    command.declare(parser)
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    arguments = parser.read(words[1:])
-    as_json = arguments.pop("json")
-    with redirect_stdout(sys.stderr):  # what an environment or Ray prints is no part of the result
-        data, text = command.execute(arguments)
-    print(json.dumps(_without_nan(data)) if as_json else text)
+    module, summary = COMMANDS[name]
+    command = getattr(import_module(f"medianrl.cli.{module}"), name)
+    parser = Parser(words[1:], prog=f"medianrl {name}", description=summary)
+    with exit_on_sigterm(), redirect_stdout(sys.stderr):  # what an environment or Ray prints is no part of the result
+        data, text = command(parser)
+    print(json.dumps(_without_nan(data)) if parser.as_json else text)
 
 
 def _print_overview() -> None:
     parser = argparse.ArgumentParser(prog="medianrl", description=import_module("medianrl").__doc__)
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", help="each takes --help")
-    for name, summary in COMMANDS.items():
+    for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     parser.print_help()
 

@@ -1,32 +1,58 @@
 """Progress on standard error: a bar on a terminal, plain lines elsewhere."""
 
 import logging
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import cast
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, cast
 
 from numba.core import event
 
+from medianrl.cli.arguments import Result
+
+if TYPE_CHECKING:
+    from medianrl.training.loop import Callback, RoundResult
+    from medianrl.training.run import Run
+
 _LINES = 10
 _LONGEST_SILENCE = 30.0
+
+
+def train_with_progress(train: Callable[["Callback"], "Run"]) -> Result:
+    """Call `train` with a callback that shows each round, and summarise the run."""
+    from medianrl.training.summary import summarise
+
+    show = None
+
+    def on_round(result: "RoundResult") -> None:
+        nonlocal show
+        show = show or display.enter_context(progress("round", result.options.rounds))
+        fleet = "  reports {reports}  withstands {withstands}" * ("withstands" in result.metrics)
+        show(result.round, ("return {return:.4g}" + fleet).format_map(result.metrics))
+
+    with compile_notice(), showing_log(), ExitStack() as display:
+        run = train(on_round)
+    if run.stopped == "interrupted":
+        raise KeyboardInterrupt(f"go on with: medianrl resume {shlex.quote(str(run.options.out))}")
+    return summarise(run)
 
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-class _Saying(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a terminal that has gone must not stop the run from being saved
             say(record.getMessage())
 
 
 @contextmanager
-def notices() -> Iterator[None]:
-    """Say what the library logs, and not only its warnings."""
-    log, handler = logging.getLogger("medianrl"), _Saying()
+def showing_log() -> Iterator[None]:
+    """Print the library's log, from the level INFO up."""
+    log, handler = logging.getLogger("medianrl"), _StderrHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
@@ -49,12 +75,12 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
 
 
 def compile_notice() -> AbstractContextManager[None]:
-    """Say so if anything has to be compiled."""
+    """Print a notice when Numba first has to compile something."""
     return cast(AbstractContextManager[None], event.install_listener("numba:compile", _CompileNotice()))
 
 
 def progress(unit: str, total: int) -> AbstractContextManager[Callable[[int, str], None]]:
-    """Yields a function to call with the count done so far and a few words on the latest."""
+    """A progress display. Yields a function to call with the count done so far and a few words on the latest."""
     return (_bar if sys.stderr.isatty() else _lines)(unit, total)
 
 

@@ -13,9 +13,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from PIL import Image
 from rich.cells import cell_len
 
-from medianrl.experiments.facets import WORST, Matrix, Series, mark_notes, share
-from medianrl.experiments.scores import Score
-from medianrl.experiments.statistics import curve_band
+from medianrl.experiments.facets import WORST, Matrix, Series, attacker_percentage, footnotes
+from medianrl.experiments.statistics import Score, curve_band
 from medianrl.training.figures import Figure
 
 # Labels are text, never mathematics. Publishers refuse Type 3 fonts.
@@ -41,9 +40,10 @@ class Tiled(NamedTuple):
     figure: Figure
     titles: list[str]
     corners: list[tuple[float, float]]
-    """Of each tile: inches from the left and from the top."""
+    """Each tile's corner, in inches from the left and from the top."""
 
     def tiles(self, png: bytes) -> list[tuple[str, bytes]]:
+        """Each panel's title and PNG, cut from the whole figure's."""
         picture, tiles = Image.open(io.BytesIO(png)).convert("RGB"), []
         for title, (x, y) in zip(self.titles, self.corners, strict=True):
             box = tuple(round(_DPI * inches) for inches in (x, y, x + _TILE[0], y + _TILE[1]))
@@ -56,7 +56,7 @@ def line_style(index: int) -> tuple[str, tuple[float, ...]]:
     return _COLOURS[index % len(_COLOURS)], _DASHES[index % len(_DASHES)]
 
 
-def shade(score: Score, span: tuple[float, float]) -> tuple[str, str]:
+def cell_colours(score: Score, span: tuple[float, float]) -> tuple[str, str]:
     """The background of a heat map's cell, and the colour of its text."""
     if score.iqm is None:
         return (_CRASHED, "#8C1D11") if score.crashed else (_BLANK, "#555B66")
@@ -71,7 +71,7 @@ def draw_heat_map(matrix: Matrix, policy: str) -> Figure:
     colours = []
     for y, rule in enumerate(rules):
         for x, (score, marks) in enumerate(matrix.entries(rule)):
-            background, ink = shade(score, span)
+            background, ink = cell_colours(score, span)
             colours.append(background)
             weight = "bold" if x == 0 and len(headings) > 1 else "normal"
             axes.text(x + 0.5, y + 0.52, score.headline() + marks, color=ink, weight=weight, ha="center", va="center")
@@ -82,7 +82,7 @@ def draw_heat_map(matrix: Matrix, policy: str) -> Figure:
     axes.set_yticks(np.arange(len(rules)) + 0.5, rules)
     axes.tick_params(length=0)
     lines = [matrix.title, f"final return of the {policy} policy, interquartile mean"]
-    lines += [textwrap.fill(note, 70) for note in mark_notes(*matrix.scores())]
+    lines += [textwrap.fill(note, 70) for note in footnotes(*matrix.scores())]
     axes.set_title("\n".join(filter(None, lines)), loc="left", fontsize=9)
     return figure
 
@@ -97,18 +97,20 @@ def draw_curves(matrix: Matrix, x_axis: str) -> Tiled:
                 axes.fill_between(band.x, band.low, band.high, color=line_style(index)[0], alpha=0.15, linewidth=0)
     for axes in panels:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    return _finished(tiled, panels)
+    return _share_y_axis(tiled, panels)
 
 
 def draw_shares(series: Series, policy: str) -> Tiled:
     first, y = series.matrices[0], f"final return, {policy}"
     tiled, panels = _tiled(series.title, first.headings, list(first.rows), "agents that attack", y)
-    shares = [share(score.cell) for matrix in series.matrices for score in matrix.scores()]
+    shares = [attacker_percentage(score.cell) for matrix in series.matrices for score in matrix.scores()]
     margin = max(0.05 * (max(shares) - min(shares)), 1)
     for index, rule in enumerate(first.rows):
-        rows = sorted((matrix.entries(rule) for matrix in series.matrices), key=lambda row: share(row[0][0].cell))
+        rows = sorted(
+            (matrix.entries(rule) for matrix in series.matrices), key=lambda row: attacker_percentage(row[0][0].cell)
+        )
         for axes, entries in zip(panels, zip(*rows, strict=True), strict=True):
-            x = [share(score.cell) for score, _ in entries]
+            x = [attacker_percentage(score.cell) for score, _ in entries]
             middle, low, high = np.array([(score.iqm, score.low, score.high) for score, _ in entries], float).T
             axes.plot(x, middle, marker="o", markersize=3, **_line(index))
             axes.vlines(x, low, high, color=line_style(index)[0], linewidth=3, alpha=0.3)
@@ -118,11 +120,11 @@ def draw_shares(series: Series, policy: str) -> Tiled:
     for axes in panels:
         axes.set_xlim(min(shares) - margin, max(shares) + margin)
         axes.xaxis.set_major_formatter(PercentFormatter(decimals=0))
-    return _finished(tiled, panels)
+    return _share_y_axis(tiled, panels)
 
 
 def _line(index: int) -> dict[str, Any]:
-    """Where lines coincide, the first rule's lies on top."""
+    """The settings of a rule's line. Where lines coincide, the first rule's lies on top."""
     colour, dashes = line_style(index)
     return {"color": colour, "linestyle": (0, dashes) if dashes else "-", "linewidth": 1.4, "zorder": 3 - index / 100}
 
@@ -157,7 +159,7 @@ def _tiled(title: str, titles: list[str], rules: Sequence[str], x: str, y: str) 
     return Tiled(figure, titles, corners), panels
 
 
-def _finished(tiled: Tiled, panels: Sequence[Any]) -> Tiled:
+def _share_y_axis(tiled: Tiled, panels: Sequence[Any]) -> Tiled:
     """Give the panels one scale of returns."""
     drawn = [axes for axes in panels if any(np.isfinite(line.get_ydata()).any() for line in axes.lines)]
     limits = [limit for axes in drawn for limit in axes.get_ylim()] or [0, 1]

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, get_origin
 import numpy as np
 
 from medianrl.core.errors import InputError, unknown_name
-from medianrl.experiments.options import MOST_CELLS, MOST_RUNS, Sweeping
 from medianrl.experiments.results import RESERVED_COLUMNS, Label
+from medianrl.options.commands import Sweeping
 from medianrl.options.plugins import label
 from medianrl.options.schema import Options
 from medianrl.storage.layout import in_run_folder
 from medianrl.storage.options_file import gather_options, read_toml
 
+MOST_CELLS, MOST_RUNS = 10_000, 100_000
 _LONGEST_LABEL, _CONTROL = 100, r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
 
 
@@ -33,6 +34,8 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class Design:
+    """A sweep's own options, the run options that all cells share, and the axes of its grid."""
+
     asked: Sweeping
     base: dict[str, Any]
     axes: dict[str, list[Level]]
@@ -42,7 +45,7 @@ class Design:
         return (dict(zip(self.axes, levels, strict=True)) for levels in product(*self.axes.values()))
 
     def options(self, cell: Mapping[str, Level]) -> Options:
-        """Presets add up, so that a task's and a method's can be combined. Anything given overrides them all."""
+        """A cell's options. Presets add up, such as a task's and a method's, and anything given overrides them all."""
         presets: dict[str, Any] = {}
         given: dict[str, Any] = {}
         for layer in (self.base, *(level.options for level in cell.values())):
@@ -54,12 +57,12 @@ class Design:
 
 
 def read_design(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Design:
-    """A keyword overrides the file's option or axis of that name."""
+    """Read and check a sweep file. A keyword overrides the file's option or axis of that name."""
     keywords = {name: value for name, value in keywords.items() if value is not None}
     path = None if file is None else Path(file).expanduser()
     if path and in_run_folder(path):
         raise InputError(f"{path}: belongs to a run, which may come from anyone; read it, and sweep a copy")
-    written = _anchored(read_toml(path), path.parent) if path else {}
+    written = _resolve_paths(read_toml(path), path.parent) if path else {}
     axes = _axes(written.pop("grid", {}), path.parent if path else None)
     axes = {name: levels for name, levels in axes.items() if name not in keywords}
     axes |= _axes(keywords.pop("grid", {}), None)
@@ -104,7 +107,7 @@ def _axes(grid: Any, folder: Path | None) -> dict[str, list[Level]]:
         raise InputError("grid: must be a table with a list of values for each axis")
     axes = {}
     for name, values in grid.items():
-        with naming(f"grid.{name!s:.100}" if str(name).isprintable() else "grid"):
+        with prefixing_errors(f"grid.{name!s:.100}" if str(name).isprintable() else "grid"):
             axes[name] = _levels(name, values.tolist() if isinstance(values, np.ndarray) else values, folder)
     return axes
 
@@ -125,7 +128,7 @@ def _levels(axis: str, values: Any, folder: Path | None) -> list[Level]:
             if not _is_object(value):
                 raise InputError(f"lists {name!r} twice")
             name = f"{name} #{counts[name]}"  # lambdas all have one name
-        levels.append(Level(name, _anchored(options, folder) if folder else options))
+        levels.append(Level(name, _resolve_paths(options, folder) if folder else options))
     return levels
 
 
@@ -134,7 +137,7 @@ def _method(table: Mapping[str, Any]) -> Level:
     name = options.pop("label")
     if not isinstance(name, str) or not 1 <= len(name.strip()) <= _LONGEST_LABEL or re.search(_CONTROL, name):
         raise InputError(f"label: must be one line of 1 to {_LONGEST_LABEL} characters, not {name!r:.120}")
-    with naming(name):
+    with prefixing_errors(name):
         for option in options:
             _check_can_vary(option)
         Options.check(options)
@@ -149,7 +152,7 @@ def _value(axis: str, value: Any) -> Level:
     if get_origin(Options.model_fields[axis].annotation) is tuple and not isinstance(value, list | tuple):
         raise InputError("the option is itself a list, so its axis is a list of lists: [[a], [b]], or [[a, b]]")
     checked = getattr(Options.check({axis: value}), axis)
-    return Level("default" if value is None else shown(checked), {axis: value})
+    return Level("default" if value is None else as_label(checked), {axis: value})
 
 
 def _check_can_vary(name: str) -> None:
@@ -165,7 +168,7 @@ def _is_object(value: Any) -> bool:
     return not isinstance(value, str | int | float | list | tuple | os.PathLike | None)
 
 
-def shown(value: Any) -> Label:
+def as_label(value: Any) -> Label:
     """An option's value as a table shows it. Numbers stay numbers."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, bool) or value is None:
@@ -173,14 +176,14 @@ def shown(value: Any) -> Label:
     if isinstance(value, int | float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, list | tuple):
-        return f"[{', '.join(str(shown(item)) for item in value)}]"
+        return f"[{', '.join(str(as_label(item)) for item in value)}]"
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}={shown(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key}={as_label(item)}" for key, item in value.items()) + "}"
     return label(value).removeprefix("__main__:").rpartition("<locals>.")[2]
 
 
-def _anchored(options: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """With the files that they name taken from `folder`."""
+def _resolve_paths(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The options, with each relative path taken from `folder`."""
     files = {
         name: str(folder / Path(text).expanduser())
         for name in ("env", "init", "out")
@@ -190,7 +193,7 @@ def _anchored(options: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def naming(place: str) -> Iterator[None]:
+def prefixing_errors(place: str) -> Iterator[None]:
     """Say where in the grid an input error lies."""
     try:
         yield

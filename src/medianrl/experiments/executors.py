@@ -9,8 +9,8 @@ import cloudpickle
 
 from medianrl.core.errors import cause
 from medianrl.core.pool import IN_POOL, CallFailed, Process
-from medianrl.experiments.grid import Trial, run_trial
 from medianrl.experiments.results import FAILED, Outcome
+from medianrl.experiments.trials import Trial, run_trial
 from medianrl.transport.ray import Lost, RayPool
 
 Finished = Generator[tuple[int, Outcome], None, None]

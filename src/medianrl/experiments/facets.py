@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from medianrl.experiments.results import Axis, Cell, Label, cell_name
-from medianrl.experiments.scores import Score
+from medianrl.experiments.statistics import Score, format_number
 
 WORST, NO_ATTACK = "worst attack", "no attack"
 _MARKS = {
@@ -23,8 +23,10 @@ _SETTING = {"env", "env_args", "agent_env_args", "horizon", "agents", *_ATTACK}
 
 @dataclass(frozen=True)
 class Matrix:
+    """The scores of one facet of a report, with a row for each rule and a column for each attack."""
+
     labels: dict[str, Label]
-    """Of the axes that it holds fixed."""
+    """The labels of the other axes, which are fixed within the facet."""
     attacks: list[str]
     rows: dict[str, list[Score]]
     """By rule, with a score for each attack."""
@@ -35,6 +37,10 @@ class Matrix:
 
     def scores(self) -> list[Score]:
         return [score for row in self.rows.values() for score in row]
+
+    def thresholds(self) -> str:
+        """The returns below which a seed has failed, as text."""
+        return " or ".join(dict.fromkeys(format_number(score.failed_below) for score in self.scores() if score.runs))
 
     def worst(self, rule: str) -> tuple[str, Score]:
         """The attack with the lowest interquartile mean, and its score."""
@@ -48,31 +54,31 @@ class Matrix:
 
     def entries(self, rule: str) -> list[tuple[Score, str]]:
         """A row of the heat map, under `headings`, with marks. Any missing seed of the row might have been worst."""
-        own = [(score, marks(score)) for score in self.rows[rule]]
-        return [(self.worst(rule)[1], marks(*self.rows[rule])), *own] if len(own) > 1 else own
+        own = [(score, footnote_marks(score)) for score in self.rows[rule]]
+        return [(self.worst(rule)[1], footnote_marks(*self.rows[rule])), *own] if len(own) > 1 else own
 
     @property
     def headings(self) -> list[str]:
         return [WORST, *self.attacks] if len(self.attacks) > 1 else self.attacks
 
     def span(self) -> tuple[float, float]:
-        """For colours: from the first round's returns to the best, so that equal results look equal."""
+        """The colour scale's range: from the first round's returns to the best, so that equal results look equal."""
         values = [score.iqm for score in self.scores() if score.iqm is not None]
         firsts = [run.curve["return"][0] for score in self.scores() for run in score.runs[:1] if run.curve]
         low, high = min([*values, *(first for first in firsts if first == first)], default=0), max(values, default=0)
         return low, high if high > low else low + 1
 
 
-def marks(*scores: Score) -> str:
-    """What to put beside a figure that is made from `scores`."""
+def footnote_marks(*scores: Score) -> str:
+    """The footnote marks of a number that is computed from `scores`."""
     if all(score.iqm is None for score in scores):
         return ""
     return "".join(mark for mark, (name, _) in _MARKS.items() if any(getattr(score, name) for score in scores))
 
 
-def mark_notes(*scores: Score) -> list[str]:
+def footnotes(*scores: Score) -> list[str]:
     changes = ", ".join(dict.fromkeys(name for score in scores if score.outdated for name in score.cell.changed))
-    return [f"{mark} {_MARKS[mark][1].format(changes)}" for mark in marks(*scores)]
+    return [f"{mark} {_MARKS[mark][1].format(changes)}" for mark in footnote_marks(*scores)]
 
 
 class Series(NamedTuple):
@@ -82,7 +88,7 @@ class Series(NamedTuple):
     matrices: list[Matrix]
 
 
-def share(cell: Cell) -> float:
+def attacker_percentage(cell: Cell) -> float:
     return 100 * int(cell.options["byzantine"]) / int(cell.options["agents"])
 
 
@@ -112,7 +118,7 @@ def arrange(axes: Sequence[Axis], scores: Sequence[Score]) -> tuple[list[Matrix]
 
 
 def _rule_axes(axes: Sequence[Axis]) -> list[Axis]:
-    """Those that choose the rule or a method; failing that, the first that changes neither task nor threat."""
+    """The axes that choose the rule or a method; failing that, the first that changes neither task nor attack."""
     chosen = [axis for axis in axes if _RULE & {axis.name, *axis.sets} or axis.name in ("method", "methods", "rule")]
     return chosen or [axis for axis in axes if not _SETTING & set(axis.sets)][:1]
 
@@ -144,7 +150,7 @@ def _attack_of(cell: Cell) -> str:
 
 
 def _without_repeats(matrix: Matrix) -> Matrix:
-    """With nobody attacking, the columns are one run."""
+    """The matrix with a single column, if nobody attacks and so all its columns are the same runs."""
     for row in matrix.rows.values():
         if any(score.cell.options["byzantine"] or score.cell.key != row[0].cell.key for score in row):
             return matrix

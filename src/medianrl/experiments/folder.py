@@ -1,11 +1,12 @@
-"""A sweep's folder. docs/sweeps.md describes it."""
+"""Reading and writing a sweep's folder. docs/sweeps.md describes its files."""
 
+import csv
 import json
 import logging
 import os
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from itertools import count, product
@@ -17,26 +18,26 @@ from pydantic import TypeAdapter
 
 from medianrl.core.errors import InputError
 from medianrl.core.files import DRAFT, LOCK, claiming, locking, not_empty, reading, replacing, write_whole
-from medianrl.experiments.results import CURVE, DONE, FAILED, FORMAT, Cell, Listing, Outcome, Sweep, counted
-from medianrl.experiments.tables import write_csv
+from medianrl.experiments.results import CURVE, DONE, FAILED, FORMAT, Cell, Manifest, Outcome, Sweep, counted
 from medianrl.storage.history import Columns
 
 MANIFEST, JOURNAL, RESULTS, CURVES = "sweep.json", "outcomes.jsonl", "results.csv", "curves.csv"
 # While the sweep runs, its tables are rewritten at least this many seconds apart, in at most this share of the time.
 _INTERVAL, _TIME_SHARE = 20.0, 0.01
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 Outcomes = dict[tuple[str, int], Outcome]
 _log = logging.getLogger("medianrl")
 
 
 def load_sweep(folder: str | os.PathLike[str]) -> Sweep:
-    """As far as it has got: it may be running still. Loading runs no code."""
+    """Read a sweep from its folder, even while it is running. Loading runs no code."""
     listed = _read_manifest(path := Path(folder).expanduser())
     return _with_outcomes(listed, _read_journal(path, listed.format))
 
 
 def _with_outcomes(sweep: Sweep, stored: Outcomes) -> Sweep:
-    """Those that it lists, and the finished ones that stand in for them."""
+    """`sweep` with the stored outcomes of its own runs, and the outdated ones that its cells still show."""
     keys, earlier, seeds = {cell.key for cell in sweep.cells}, {cell.earlier for cell in sweep.cells}, set(sweep.seeds)
     outcomes = {
         (key, seed): outcome
@@ -53,7 +54,7 @@ def _read_manifest(folder: Path) -> Sweep:
         fields = dict(json.loads((folder / MANIFEST).read_bytes()))
         if (version := int(fields["format"])) > FORMAT:
             raise ValueError(f"it has format {version} and this medianrl reads up to {FORMAT}; upgrade medianrl")
-        listed = TypeAdapter(Listing).validate_python(_unsealed(fields, version))
+        listed = TypeAdapter(Manifest).validate_python(_verified(fields, version))
         grid = product(*([(axis.name, label) for label in axis.labels] for axis in listed.axes))
         if not listed.seeds or not listed.cells or [cell.labels for cell in listed.cells] != list(map(dict, grid)):
             raise ValueError("it lacks seeds or cells")
@@ -66,7 +67,7 @@ def _read_journal(folder: Path, version: int) -> Outcomes:
     with reading(folder / JOURNAL), (folder / JOURNAL).open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
-                entry = _unsealed(json.loads(line), version)
+                entry = _verified(json.loads(line), version)
                 outcomes[entry["key"], entry["seed"]] = _decode_outcome(entry)
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 if not line.endswith(b"\n"):
@@ -89,30 +90,32 @@ def _decode_outcome(entry: dict[str, Any]) -> Outcome:
 
 def _encode_outcome(run: tuple[str, int], outcome: Outcome) -> bytes:
     curve = {name: [x if x == x else None for x in column.tolist()] for name, column in outcome.curve.items()}
-    return _sealed({"key": run[0], "seed": run[1], **vars(outcome), "curve": curve}, separators=(",", ":"))
+    return _with_checksum({"key": run[0], "seed": run[1], **vars(outcome), "curve": curve}, separators=(",", ":"))
 
 
 def _checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, default=asdict).encode())
 
 
-def _sealed(fields: dict[str, Any], **layout: Any) -> bytes:
+def _with_checksum(fields: dict[str, Any], **layout: Any) -> bytes:
     return json.dumps(fields | {"crc32": _checksum(fields)}, default=asdict, **layout).encode() + b"\n"
 
 
-def _unsealed(fields: dict[str, Any], version: int) -> dict[str, Any]:
+def _verified(fields: dict[str, Any], version: int) -> dict[str, Any]:
     if (version != 1 or "crc32" in fields) and fields.pop("crc32", None) != _checksum(fields):
         raise ValueError("it is damaged or was edited: its checksum does not match")
     return fields
 
 
 def _store(folder: Path, sweep: Sweep, outcomes: Outcomes) -> None:
-    """In an order that leaves a sweep, wherever a kill comes."""
+    """Write the journal and the manifest, in an order that leaves a readable sweep if the process is killed."""
     with replacing(folder / JOURNAL) as journal:
         journal.writelines(_encode_outcome(*item) for item in outcomes.items())
     for name in (RESULTS, CURVES):  # they must never outlive the manifest that they belong to
         (folder / name).unlink(missing_ok=True)
-    write_whole(folder / MANIFEST, _sealed({name: getattr(sweep, name) for name in Listing.__annotations__}, indent=1))
+    write_whole(
+        folder / MANIFEST, _with_checksum({name: getattr(sweep, name) for name in Manifest.__annotations__}, indent=1)
+    )
 
 
 def _write_tables(folder: Path, sweep: Sweep) -> None:
@@ -121,11 +124,13 @@ def _write_tables(folder: Path, sweep: Sweep) -> None:
 
 
 class SweepWriter:
+    """Appends outcomes to the journal, and rewrites the tables from time to time."""
+
     def __init__(self, folder: Path, sweep: Sweep, journal: IO[bytes]) -> None:
         self._folder, self.sweep, self._journal = folder, sweep, journal
         self.write_tables()
 
-    def keep(self, run: tuple[str, int], outcome: Outcome) -> None:
+    def append(self, run: tuple[str, int], outcome: Outcome) -> None:
         self._journal.write(_encode_outcome(run, outcome))
         self._journal.flush()
         if time.monotonic() > self._next_tables:
@@ -139,32 +144,32 @@ class SweepWriter:
 
 
 @contextmanager
-def writing(shown: Path, sweep: Sweep) -> Iterator[SweepWriter]:
-    """Lock the folder. The writer's sweep is `sweep` with the finished runs that the folder holds."""
+def open_writer(shown: Path, sweep: Sweep) -> Iterator[SweepWriter]:
+    """Lock the folder and yield a writer, whose sweep is `sweep` plus the finished runs that the folder holds."""
     with ExitStack() as closing:
         with claiming(shown) as folder:
             if (folder / MANIFEST).exists():
                 _read_manifest(folder)
-            elif not all(map(_is_left_by_a_start, folder.iterdir())):
+            elif not all(map(_is_left_by_killed_start, folder.iterdir())):
                 raise not_empty(shown)
             closing.enter_context(locking(folder, "sweep"))
-            sweep, finished = _take_over(folder, shown, sweep) if (folder / MANIFEST).exists() else (sweep, {})
+            sweep, finished = _merge_with_stored(folder, shown, sweep) if (folder / MANIFEST).exists() else (sweep, {})
             _store(folder, sweep, finished)
             writer = SweepWriter(folder, sweep, closing.enter_context((folder / JOURNAL).open("ab")))
         closing.callback(writer.write_tables)
         yield writer
 
 
-def _is_left_by_a_start(path: Path) -> bool:
+def _is_left_by_killed_start(path: Path) -> bool:
     return path.name in (LOCK, MANIFEST + DRAFT) or (path.name.startswith(JOURNAL) and not path.stat().st_size)
 
 
-def _take_over(folder: Path, shown: Path, sweep: Sweep) -> tuple[Sweep, Outcomes]:
-    """`sweep` as the successor of the folder's, and every finished run. No result goes out of reach."""
+def _merge_with_stored(folder: Path, shown: Path, sweep: Sweep) -> tuple[Sweep, Outcomes]:
+    """`sweep` with the folder's results, and every finished run. If any would drop out, the old sweep is copied."""
     old = _read_manifest(folder)
     finished = {run: each for run, each in _read_journal(folder, old.format).items() if each.status == DONE}
     old, before = _with_outcomes(old, finished), {frozenset(cell.labels.items()): cell for cell in old.cells}
-    cells = [_succeeding(old, before.get(frozenset(cell.labels.items())), cell) for cell in sweep.cells]
+    cells = [_linked_to_earlier(old, before.get(frozenset(cell.labels.items())), cell) for cell in sweep.cells]
     sweep = _with_outcomes(replace(sweep, cells=cells), finished)
     if changes := sweep.changes():
         _log.warning("changed: %s; results from before are marked outdated until they are replaced", changes)
@@ -180,8 +185,8 @@ def _take_over(folder: Path, shown: Path, sweep: Sweep) -> tuple[Sweep, Outcomes
     return sweep, finished
 
 
-def _succeeding(old: Sweep, before: Cell | None, cell: Cell) -> Cell:
-    """A cell that was only partly run again goes on showing the results that it showed."""
+def _linked_to_earlier(old: Sweep, before: Cell | None, cell: Cell) -> Cell:
+    """`cell`, linked to the results that it showed `before`. It shows those until all its seeds have run again."""
     if not before:
         return cell
     changed = [name for name in before.basis | cell.basis if before.basis.get(name) != cell.basis.get(name)]
@@ -190,3 +195,15 @@ def _succeeding(old: Sweep, before: Cell | None, cell: Cell) -> Cell:
     if old.is_outdated(before):
         return replace(cell, earlier=before.earlier, changed=list(dict.fromkeys(before.changed + changed)))
     return cell if before.key == cell.key else replace(cell, earlier=before.key, changed=changed)
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write a table. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    with replacing(path, "w", encoding="utf-8", errors="replace", newline="") as stream:
+        writer = csv.writer(stream, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows([_escape_formula(row[name]) for name in columns] for row in rows)
+
+
+def _escape_formula(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA) else value

@@ -4,29 +4,33 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from medianrl.core.errors import InputError
 from medianrl.core.files import DRAFT, claiming, not_empty, write_whole
-from medianrl.experiments.facets import Matrix, Series, arrange
-from medianrl.experiments.folder import load_sweep
-from medianrl.experiments.latex import latex_tables
-from medianrl.experiments.options import Reporting
-from medianrl.experiments.results import Sweep
-from medianrl.experiments.scores import score_cells
-from medianrl.experiments.tables import write_csv
+from medianrl.experiments.facets import Matrix, Series, arrange, footnote_marks
+from medianrl.experiments.folder import load_sweep, write_csv
+from medianrl.experiments.results import Sweep, cell_name, counted
+from medianrl.experiments.statistics import RESAMPLES, format_number, score_cells
+from medianrl.experiments.tables import latex_tables
+from medianrl.options.commands import Reporting
 
 PAGE, _SUMMARY, _LIST = "index.html", "summary.csv", ".medianrl-report.json"
 MOST_DRAWN = 40
-"""Facets, and rules or attacks in one. The tables have no limit."""
+"""The most facets that get figures, and the most rules or attacks in such a facet. The tables have no limit."""
 
 
 @dataclass(frozen=True)
 class Report:
+    """The files that `report` wrote, and their numbers."""
+
     page: Path
     files: list[Path] = field(repr=False)
     summary: list[dict[str, Any]] = field(repr=False)
@@ -61,7 +65,7 @@ def report(source: Sweep | str | os.PathLike[str], /, **options: Any) -> Report:
 
 
 def _earlier_files(folder: Path, shown: Path) -> set[str]:
-    """Those of an earlier report, which this one replaces."""
+    """The files of an earlier report in the folder, which this one replaces."""
     names = {path.name for path in folder.iterdir()} - {_LIST + DRAFT}
     with suppress(OSError, ValueError, TypeError):
         return names & set(json.loads((folder / _LIST).read_bytes()))
@@ -71,26 +75,23 @@ def _earlier_files(folder: Path, shown: Path) -> set[str]:
 
 
 def _draw(sweep: Sweep, matrices: Sequence[Matrix], series: Sequence[Series], x_axis: str) -> dict[str, bytes]:
-    """The figures and the page."""
+    """The figures and the page, by file name."""
     from matplotlib import rc_context  # slow to import
 
     from medianrl.experiments import charts
-    from medianrl.experiments.page import Tiles, render_page
     from medianrl.training.figures import warn_of_missing_glyphs
 
     files: dict[str, bytes] = {}
-    missing_glyphs: set[str] = set()
+    missing: set[str] = set()
 
     def save(figure: Any, stem: str, **settings: Any) -> bytes:
         for kind, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
-            missing_glyphs.update(
-                figure.save_quietly(stream := io.BytesIO(), format=kind, dpi="figure", metadata=metadata, **settings)
-            )
+            stream = io.BytesIO()
+            missing.update(figure.save_quietly(stream, format=kind, dpi="figure", metadata=metadata, **settings))
             files[f"{stem}.{kind}"] = stream.getvalue()
         return stream.getvalue()
 
-    curves: list[Tiles] = [()] * len(matrices)
-    shares: list[Tiles] = [()] * len(series)
+    curves, shares = {}, {}
     with rc_context(charts.STYLE):
         for index, suffix in _drawn(matrices, [matrix.title for matrix in matrices]):
             save(charts.draw_heat_map(matrices[index], sweep.policy), f"heatmap{suffix}", bbox_inches="tight")
@@ -99,13 +100,35 @@ def _draw(sweep: Sweep, matrices: Sequence[Matrix], series: Sequence[Series], x_
         for index, suffix in _drawn([each.matrices[0] for each in series], [each.title for each in series]):
             tiled = charts.draw_shares(series[index], sweep.policy)
             shares[index] = tiled.tiles(save(tiled.figure, f"share{suffix}"))
-    warn_of_missing_glyphs(missing_glyphs)
-    page = render_page(sweep, list(zip(matrices, curves, strict=True)), list(zip(series, shares, strict=True)))
-    return files | {PAGE: _encoded(page)}
+    warn_of_missing_glyphs(missing)
+    return files | {PAGE: _page(sweep, matrices=matrices, series=series, curves=curves, shares=shares, charts=charts)}
+
+
+def _page(sweep: Sweep, **values: Any) -> bytes:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        extensions=["jinja2.ext.do"],
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    values |= {each.__name__: each for each in (b64encode, cell_name, counted, footnote_marks, format_number)}
+    values |= {"sweep": sweep, "options": _option_values(sweep), "resamples": f"{RESAMPLES:,}"}
+    return _encoded(templates.get_template("page.html").render(values).strip() + "\n")
+
+
+def _option_values(sweep: Sweep) -> dict[str, Iterable[str]]:
+    """Each option's values over the cells that run. Options that are always empty are left out, except `hidden`."""
+    values: dict[str, dict[str, None]] = {}
+    for cell in [cell for cell in sweep.cells if cell.key] or sweep.cells:
+        for name, value in cell.options.items():
+            values.setdefault(name, {})[str(value)] = None
+    return {name: found for name, found in values.items() if found.keys() - {"[]", "{}"} or name == "hidden"}
 
 
 def _drawn(matrices: Sequence[Matrix], titles: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """The index of each that is drawn, and the end of its files' names."""
+    """The index of each matrix that gets figures, and the suffix of their file names."""
     slugs = ["-".join(re.findall("[a-z0-9]+", title.lower()))[:80] for title in titles[:MOST_DRAWN]]
     for index, (matrix, slug) in enumerate(zip(matrices, slugs, strict=False)):
         if max(len(matrix.rows), len(matrix.attacks)) <= MOST_DRAWN:

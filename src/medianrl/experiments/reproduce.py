@@ -1,31 +1,49 @@
-"""Running the published experiment again."""
+"""The experiment of Singh and Tali (ICMLA 2023): its set-up and results, running it again, and where ours differs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from medianrl.core import machine
 from medianrl.core.errors import AgentFailure
 from medianrl.core.files import claim_folder, write_png, write_whole
-from medianrl.experiments import published
 from medianrl.experiments.design import read_design
 from medianrl.experiments.executors import in_processes
-from medianrl.experiments.grid import CheckedCell, Trial, check_cell
-from medianrl.experiments.options import EVALUATION_EPISODES
 from medianrl.experiments.results import DONE, Outcome
 from medianrl.experiments.statistics import interquartile_mean
-from medianrl.options.commands import Reproduction
+from medianrl.experiments.trials import CheckedCell, Trial, check_cell
+from medianrl.options.commands import EVALUATION_EPISODES, Reproduction
 from medianrl.options.schema import Options
 from medianrl.transport.parcel import Packer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+FEDERATION = {"agents": 10, "byzantine": 3, "attackers": "redrawn"}
+TASKS = {"CartPole-v1": {"env": "CartPole-v1"}, "CartPoleSwingUp-v0": {"preset": "swingup"}}
+AGGREGATORS = ("geometric-median", "mean")
+ATTACKS = ("none", "gaussian", "sign-flip")
+
+# Read by eye from the paper's figures, in the order of ATTACKS.
+FINAL_RETURNS = {
+    ("CartPole-v1", "geometric-median"): ("500", "500", "500"),
+    ("CartPole-v1", "mean"): ("500", "35", "22"),
+    ("CartPoleSwingUp-v0", "geometric-median"): ("45", "-30", "0"),
+    ("CartPoleSwingUp-v0", "mean"): ("50 to 100", "-320", "-390"),
+}
+
+# Colours that stay apart for colour-blind readers, and dashes for print.
+_STYLES = dict(zip(ATTACKS, [("#0072B2", "-"), ("#E69F00", "--"), ("#CC3311", "-.")], strict=True))
+
 
 @dataclass(frozen=True)
 class Reproduced:
+    """The results of `reproduce`."""
+
     cases: dict[tuple[str, str, str], list[Outcome]] = field(repr=False)
     """The seeds' outcomes, by task, aggregator and attack."""
     tasks: dict[str, Options] = field(repr=False)
@@ -43,14 +61,14 @@ class Reproduced:
                     "return": float(interquartile_mean(finals)),
                     "worst": min(finals),
                     "best": max(finals),
-                    "published": published.FINAL_RETURNS[env, aggregator][published.ATTACKS.index(attack)],
+                    "published": FINAL_RETURNS[env, aggregator][ATTACKS.index(attack)],
                 }
             )
         return rows
 
     def departures(self) -> list[dict[str, str]]:
         header = ("departure", "published", *self.tasks)
-        return [dict(zip(header, row, strict=True)) for row in published.departures(list(self.tasks.values()))]
+        return [dict(zip(header, row, strict=True)) for row in _departures(list(self.tasks.values()))]
 
     def tables(self) -> str:
         """The results and the departures, as Markdown."""
@@ -59,9 +77,8 @@ class Reproduced:
         return f"{caption}\n\n{_markdown(self.results())}\n{_markdown(self.departures())}"
 
     def plot(self) -> "Figure":
-        from medianrl.experiments.panels import draw_panels  # Matplotlib is slow to import
-
-        return draw_panels(self.cases, next(iter(self.tasks.values())))
+        """The published figure: a panel per task and aggregator, with a curve per attack."""
+        return _draw_panels(self.cases, next(iter(self.tasks.values())))
 
 
 def reproduce(**options: Any) -> Reproduced:
@@ -71,9 +88,9 @@ def reproduce(**options: Any) -> Reproduced:
 
 
 def plan_reproduction(asked: Reproduction) -> list[CheckedCell]:
-    grid = {"aggregator": published.AGGREGATORS, "attack": published.ATTACKS}
-    tasks = (task for env, task in published.TASKS.items() if asked.env in ("both", env))
-    designs = (read_design(None, {**published.FEDERATION, **task, "grid": grid}) for task in tasks)
+    grid = {"aggregator": AGGREGATORS, "attack": ATTACKS}
+    tasks = (task for env, task in TASKS.items() if asked.env in ("both", env))
+    designs = (read_design(None, {**FEDERATION, **task, "grid": grid}) for task in tasks)
     return [check_cell(design.options(cell), Packer()) for design in designs for cell in design.cells()]
 
 
@@ -120,3 +137,69 @@ def _markdown(rows: Sequence[dict[str, Any]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells)
+
+
+def _departures(runs: list[Options]) -> list[tuple[str, ...]]:
+    """Rows of (subject, published, then ours for each task). `runs` holds one run's options per task."""
+    ours = {
+        ("aggregated", "locally updated weights"): "gradients",
+        ("policy", "linear softmax"): "{widths} tanh, {distribution}",
+        ("first policy's exploration", "not stated"): "{noise}",
+        ("observations", "as they come"): "{observations}",
+        ("estimator", "REINFORCE"): "{estimator}, {baseline} a baseline",
+        ("momentum in each agent", "0.0"): "{momentum}",
+        ("batch per agent", "32,000 steps"): "{episodes} whole episodes",
+        ("rounds", "100"): "{rounds}",
+        ("optimiser", "Adam 0.1"): "{optimizer} {step_size}, {schedule} schedule",
+        ("discount", "0.99"): "{gamma}",
+        ("bonus per step, for learning only", "0.0"): "{step_bonus}",
+        ("Gaussian attack's deviation", "not stated"): "10 x the honest mean's length",
+        ("task", "swing-up's source is not stated"): "{source}",
+        ("final return", "read from the curves"): f"{EVALUATION_EPISODES} fresh episodes",
+    }
+    facts = [_facts(options) for options in runs]
+    rows = [(*published, *(text.format(**task) for task in facts)) for published, text in ours.items()]
+    return [row for row in rows if len(set(row[1:])) > 1]
+
+
+def _facts(options: Options) -> dict[str, object]:
+    balancing = options.env == "CartPole-v1"
+    return {
+        **dict(options),
+        "baseline": "with" if options.baseline else "without",
+        "noise": f"deviation {options.exploration}" if options.exploration else "uniform actions",
+        "observations": f"scaled, clipped at {options.observation_clip:g}"
+        if options.scale_observations
+        else "as they come",
+        "widths": "-".join(map(str, options.hidden)),
+        "distribution": "softmax" if balancing else "Gaussian",
+        "source": "Gymnasium's equations" if balancing else "gym-cartpole-swingup's equations",
+    }
+
+
+def _draw_panels(cases: Mapping[tuple[str, str, str], list[Outcome]], options: Options) -> "Figure":
+    from medianrl.training.figures import Figure  # Matplotlib is slow to import
+
+    envs = list(dict.fromkeys(env for env, _, _ in cases))
+    figure = Figure(figsize=(10, 0.5 + 3.2 * len(envs)), dpi=110, layout="constrained")
+    panels = figure.subplots(len(envs), len(AGGREGATORS), sharey="row", squeeze=False)
+    for (env, aggregator, attack), outcomes in cases.items():
+        axes = panels[envs.index(env), AGGREGATORS.index(aggregator)]
+        rounds, curves = outcomes[0].curve["round"], np.array([outcome.curve["return"] for outcome in outcomes])
+        colour, dashes = _STYLES[attack]
+        axes.plot(
+            rounds, interquartile_mean(curves), dashes, color=colour, label="no attack" if attack == "none" else attack
+        )
+        axes.fill_between(rounds, *np.percentile(curves, [25, 75], axis=0), color=colour, alpha=0.2, linewidth=0)
+        axes.set(title=f"{env}, {aggregator}", xlabel="round")
+        axes.grid(alpha=0.3)
+    for row in panels:
+        row[0].set_ylabel("return")
+    figure.suptitle(
+        f"{options.byzantine} of {options.agents} agents attack; interquartile mean and range of {len(outcomes)} seeds",
+        fontsize=10,
+    )
+    figure.legend(
+        *panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=len(ATTACKS), frameon=False
+    )
+    return figure

@@ -14,24 +14,14 @@ STATUSES = DONE, FAILED, NOT_APPLICABLE, PENDING, OUTDATED = "done", "failed", "
 # From the columns of metrics.csv to those of curves.csv, where `episodes` may be an axis.
 CURVE = {"round": "round", "episodes": "episodes_done", "steps": "steps_done", "return": "return"}
 _FIGURES = ("return", "return_std", "rounds_done", "episodes_done", "steps_done", "seconds", "dropped", "stopped")
-SCORES = (
-    "iqm",
-    "low",
-    "high",
-    "worst_seed",
-    "failed_share",
-    "failed_below",
-    "finished",
-    "crashed",
-    "pending",
-    OUTDATED,
-)
+_STATISTICS = ("iqm", "low", "high", "worst_seed", "failed_share", "failed_below")
+SCORES = (*_STATISTICS, "finished", "crashed", "pending", "outdated")
 RESERVED_COLUMNS = ("status", *_FIGURES, "cause", "round", *SCORES)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one cell with one seed."""
+    """The result of one cell with one seed."""
 
     status: str
     figures: dict[str, Any] = field(default_factory=dict)
@@ -54,8 +44,10 @@ class Axis:
 
 @dataclass(frozen=True)
 class Cell:
+    """One combination of the axes' values."""
+
     labels: dict[str, Label]
-    """By axis."""
+    """The cell's label on each axis."""
     options: dict[str, Label]
     key: str
     """Equal for cells that would give equal results. Empty if the cell is not applicable."""
@@ -70,8 +62,8 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Listing:
-    """The runs that a sweep consists of."""
+class Manifest:
+    """The contents of sweep.json: the cells and seeds that a sweep consists of."""
 
     name: str
     medianrl: str
@@ -96,7 +88,9 @@ class Listing:
 
 
 @dataclass(frozen=True, repr=False)
-class Sweep(Listing):
+class Sweep(Manifest):
+    """A sweep's cells and seeds, with the outcomes so far."""
+
     outcomes: dict[tuple[str, int], Outcome] = field(default_factory=dict)
     """By key and seed."""
     folder: Path | None = None
@@ -137,12 +131,12 @@ class Sweep(Listing):
                 yield run | dict(zip(names, values, strict=True)) | {"status": outcome.status}
 
     def counts(self) -> dict[str, int]:
-        """Rows of results.csv, by status."""
+        """The number of runs with each status."""
         statuses = [outcome.status for _, _, outcome in self._runs()]
         return {status: statuses.count(status) for status in STATUSES}
 
     def failures(self) -> list[dict[str, Any]]:
-        """One entry per cell and cause."""
+        """The seeds that crashed, with one entry per cell and cause."""
         seeds: dict[tuple[str, str], list[int]] = {}
         for cell, seed, outcome in self._runs():
             if outcome.status == FAILED:

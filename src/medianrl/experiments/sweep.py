@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 from medianrl import __version__
 from medianrl.core import machine
-from medianrl.core.errors import InputError, NotApplicable
+from medianrl.core.errors import NotApplicable
 from medianrl.core.pool import refuse_nesting
 from medianrl.core.signals import exit_on_sigterm
-from medianrl.experiments.design import Design, naming, options_set, read_design, shown
+from medianrl.experiments.design import Design, as_label, options_set, prefixing_errors, read_design
 from medianrl.experiments.executors import in_processes, on_ray
-from medianrl.experiments.folder import writing
-from medianrl.experiments.grid import CheckedCell, Trial, check_cell
-from medianrl.experiments.identity import Identities
+from medianrl.experiments.folder import open_writer
+from medianrl.experiments.keys import CellKeys
 from medianrl.experiments.results import Axis, Cell, Label, Outcome, Sweep, cell_name
+from medianrl.experiments.trials import CheckedCell, Trial, check_cell
 from medianrl.options.schema import Options, foreign_options
 from medianrl.training.plan import refuse_idle
+from medianrl.training.watch import check_callback
 from medianrl.transport.parcel import Packer
 from medianrl.transport.ray import check_address
 
@@ -42,8 +43,7 @@ def sweep(file: str | os.PathLike[str] | None = None, /, *, callback: Callback |
 
     Nothing is written unless `out` is given. Failed runs are logged and marked, and Ctrl-C returns what is done.
     """
-    if callback is not None and not callable(callback):
-        raise InputError(f"callback: must be a function, not {type(callback).__name__}")
+    check_callback(callback)
     design = read_design(file, options)
     found = run_sweep(design, Path(file or design.asked.out or "sweep").stem, design.asked.out, callback)
     if failures := found.failures():
@@ -58,7 +58,7 @@ def run_sweep(
     callback: Callback | None = None,
     on_start: Callable[[Sweep, int], object] = lambda sweep, runs: None,
 ) -> Sweep:
-    """`on_start` learns how many runs there are to do, once every cell is checked."""
+    """Check every cell, call `on_start` with the number of runs to do, and do them."""
     refuse_nesting()
     if design.asked.ray:
         check_address(design.asked.ray)
@@ -69,7 +69,7 @@ def run_sweep(
     )
     labels, workers = {cell.key: cell.labels for cell in reversed(cells)}, asked.workers or machine.cores()
 
-    with exit_on_sigterm(), writing(out, found) if out else nullcontext() as writer:
+    with exit_on_sigterm(), open_writer(out, found) if out else nullcontext() as writer:
         found = writer.sweep if writer else found
         # Seed by seed, so that a half-finished sweep already shows every cell.
         runs = [(key, seed) for seed in found.seeds for key in runnable if (key, seed) not in found.outcomes]
@@ -85,7 +85,7 @@ def run_sweep(
                     key, seed = runs[index]
                     found.outcomes[key, seed] = outcome
                     if writer:
-                        writer.keep((key, seed), outcome)
+                        writer.append((key, seed), outcome)
                     if callback:
                         callback(SweepProgress(done, len(runs), labels[key], seed, outcome))
         except KeyboardInterrupt:
@@ -94,13 +94,13 @@ def run_sweep(
 
 
 def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
-    """Every cell, and by key one of each set of cells that are the same run."""
-    cells, identify, pack = [], Identities(design.asked), Packer()
+    """All cells, and the runnable ones by key. Cells with the same key share their runs."""
+    cells, key_of, pack = [], CellKeys(design.asked), Packer()
     runnable: dict[str, CheckedCell] = {}
     in_use: set[str] = set()
     for levels in design.cells():
         labels = {axis: level.label for axis, level in levels.items()}
-        with naming(cell_name(labels)):
+        with prefixing_errors(cell_name(labels)):
             options = design.options(levels)
             try:
                 checked = check_cell(options, pack)
@@ -108,7 +108,7 @@ def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
                 cells.append(Cell(labels, _recorded(options), "", str(reason)))
                 continue
         in_use |= design.base.keys() - checked.idle.keys()
-        key, basis = identify(checked)
+        key, basis = key_of(checked)
         cells.append(Cell(labels, _recorded(checked.resolved), key, basis=basis))
         runnable.setdefault(key, checked._replace(contents={}))
     if runnable:  # an option above the grid may be meant for some of the cells
@@ -117,5 +117,6 @@ def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
 
 
 def _recorded(options: Options) -> dict[str, Label]:
+    """The options that sweep.json lists for a cell."""
     idle = {"seed", "workers", "tensorboard"}.union(foreign_options(options.algorithm))
-    return {name: shown(value) for name, value in options if value is not None and name not in idle}
+    return {name: as_label(value) for name, value in options if value is not None and name not in idle}

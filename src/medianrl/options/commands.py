@@ -1,11 +1,15 @@
-"""The options of `check`, apart from its code so that `--help` is quick."""
+"""The options that single commands take beside a run's. They lie apart from the commands so that `--help` is quick."""
 
+import numbers
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
-from medianrl.options.parsing import Checked, Real, Whole, as_numbers
+from medianrl.options.parsing import Checked, Real, Whole, as_numbers, plain_value
 from medianrl.options.schema import Agents, Chance, Episodes, Folder, Horizon, Keywords, Seed, Workers
+
+MOST_SEEDS, EVALUATION_EPISODES = 10_000, 100
 
 
 class EnvCheck(Checked):
@@ -20,6 +24,11 @@ class Rendering(Checked):
     seed: Seed | None = Field(None, description="decides the episode (default: the run's seed)")
     agent: Whole = Field(0, ge=0, description="play this agent's environment")
     fps: Real | None = Field(None, ge=0.01, le=1e6, description="steps per second (default: the environment's)")
+    overwrite: bool = Field(False, description="replace the file if it exists")
+
+
+class Export(Checked):
+    onnx: Folder | None = Field(None, description="the file to write")
     overwrite: bool = Field(False, description="replace the file if it exists")
 
 
@@ -69,3 +78,41 @@ class Reproduction(Checked):
     seed: Seed = Field(0, le=2**62, description="the first of the seeds")
     workers: Workers | None = Field(None, description="runs at a time (default: all cores)")
     out: Folder | None = Field(None, description="the results folder, new or empty (default: a new one under runs/)")
+
+
+class Sweeping(Checked):
+    seeds: Any = Field(10, description="runs per cell: a count, or a list such as 3,5,8")
+    seed: Seed = Field(0, le=2**62, description="the first seed, if seeds is a count")
+    evaluation_episodes: Episodes = Field(EVALUATION_EPISODES, description="fresh episodes that judge each run")
+    greedy: bool = Field(False, description="judge the policy's likeliest actions instead of sampled ones")
+    workers: Workers | None = Field(None, description="runs at a time (default: all cores)")
+    ray: str | None = Field(None, description="the address of a Ray cluster to share the runs out on")
+    out: Folder | None = Field(None, description="the sweep's folder (default: runs/ and the file's name)")
+
+    @field_validator("seeds")
+    @classmethod
+    def _count_or_list(cls, given: Any) -> int | list[int]:
+        import numpy as np  # too slow for `--help`
+
+        given = plain_value(given) if isinstance(given, str) else given
+        if _is_seed(given) and 1 <= given <= MOST_SEEDS:
+            return int(given)
+        listed = isinstance(given, Sequence | np.ndarray) and 1 <= len(given) <= MOST_SEEDS
+        if listed and all(map(_is_seed, given)) and len(set(given)) == len(given):
+            return list(map(int, given))
+        raise ValueError(f"must be a count from 1 to {MOST_SEEDS:,}, or a list of at most that many different seeds")
+
+    def seed_list(self) -> list[int]:
+        return list(range(self.seed, self.seed + self.seeds) if isinstance(self.seeds, int) else self.seeds)
+
+
+def _is_seed(given: Any) -> bool:
+    return isinstance(given, numbers.Integral) and not isinstance(given, bool) and 0 <= int(given) < 2**63
+
+
+class Reporting(Checked):
+    failed_below: Real | None = Field(
+        None, description="a seed that ends below this failed (default: halfway from the start to the best cell)"
+    )
+    x_axis: Literal["episodes", "round", "steps"] = Field("episodes", description="of the learning curves")
+    out: Folder | None = Field(None, description="the report's folder (default: report/ in the sweep's)")

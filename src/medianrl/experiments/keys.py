@@ -1,4 +1,4 @@
-"""What decides a cell's results: the options that a worker is sent, and the source files that it reads."""
+"""A cell's key: a digest of the options and source files that decide its results. Equal keys share results."""
 
 import hashlib
 import io
@@ -16,12 +16,12 @@ import cloudpickle
 
 from medianrl import __version__
 from medianrl.core.source_files import imported_sources, own_digest
-from medianrl.experiments.grid import CheckedCell
-from medianrl.experiments.options import Sweeping
+from medianrl.experiments.trials import CheckedCell
+from medianrl.options.commands import Sweeping
 
 
-class Identities:
-    """It reads each file once, so it serves one sweep."""
+class CellKeys:
+    """Computes the keys of one sweep's cells. Each source file is read once."""
 
     def __init__(self, asked: Sweeping) -> None:
         self._shared = {"medianrl's version": __version__, "medianrl's source": _digest(own_digest())}
@@ -34,18 +34,20 @@ class Identities:
         options = {name: value for name, value in cell.resolved if name not in idle} | cell.contents | self._scoring
         basis = dict(self._shared)
         for name, value in options.items():
-            pickler = _Pickler(stream := io.BytesIO(), cell.parcel.registered)
+            pickler = _HashingPickler(stream := io.BytesIO(), cell.parcel.registered)
             pickler.dump(value)
             basis[f"the option {name}"] = _digest(stream.getvalue())
             if pickler.sourceless:
                 basis[f"{name}, whose source cannot be read"] = self._unique
             for importer in sorted(pickler.importers):
-                basis |= {f"the file {_shown(path)}": _digest(text) for path, text in self._sources(*importer).items()}
+                basis |= {
+                    f"the file {_relative(path)}": _digest(text) for path, text in self._sources(*importer).items()
+                }
         return _digest(" ".join(basis.values()).encode()), basis
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes which modules a value needs, and leaves out what varies between processes. Nothing loads its pickles."""
+class _HashingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler for hashing: it leaves out what varies between processes, and notes the modules that a value needs."""
 
     def __init__(self, stream: io.BytesIO, registered: Mapping[str, Any]) -> None:
         super().__init__(stream)
@@ -65,7 +67,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         self._needs(value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None))
-        if isinstance(value, FunctionType) and value.__module__ == "__main__":  # it travels whole, bar what it imports
+        if isinstance(value, FunctionType) and value.__module__ == "__main__":  # pickled whole, except its imports
             source = "".join(linecache.getlines(file := value.__code__.co_filename))
             self.importers.add((source, file))
             self.sourceless |= not source and not Path(value.__globals__.get("__file__", "")).is_file()
@@ -87,5 +89,5 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _shown(path: Path) -> str:
+def _relative(path: Path) -> str:
     return str(path).removeprefix(f"{Path.cwd()}{os.sep}")

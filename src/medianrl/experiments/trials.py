@@ -17,12 +17,12 @@ from medianrl.transport.parcel import Packer, Parcel
 
 
 class CheckedCell(NamedTuple):
-    """A cell that can run. It holds nothing open."""
+    """A cell whose options passed their checks, packed for a worker."""
 
     parcel: Parcel
     resolved: Options
     contents: dict[str, Any]
-    """What the options that may name a file stood for."""
+    """For each option that may name a file: what was read from it."""
     idle: dict[str, str]
 
 
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
 
 
 def check_cell(options: Options, pack: Packer) -> CheckedCell:
-    """Raises NotApplicable, or another InputError."""
+    """Plan a cell's run without starting it. Raises NotApplicable, or another InputError."""
     try:
         with make_plan(options.model_copy(update={"workers": 1})) as plan:
             contents: dict[str, Any] = {"env": plan.task.mdp} if isinstance(plan.task, TabularTask) else {}
@@ -53,7 +53,10 @@ def check_cell(options: Options, pack: Packer) -> CheckedCell:
 
 
 def _check_liars(options: Options) -> None:
-    """The mean, and a rule for any minority, may be pushed past their limit: people study how they break."""
+    """Refuse more liars than the rule allows for.
+
+    The mean, and a rule for any minority, may be pushed past their limit: people study how they break.
+    """
     rule = last = build_rule(options.aggregator, options.pre_aggregation)
     while isinstance(last, Composed):
         last = last.rule
@@ -62,8 +65,8 @@ def _check_liars(options: Options) -> None:
         raise NotApplicable(f"the rule allows for at most {most} of {options.agents} agents, not {options.byzantine}")
 
 
-def _of_the_honest(run: Run) -> Run:
-    """Without the attackers' environments, which may be poisoned. If any agent may attack, none is set apart."""
+def _without_attackers(run: Run) -> Run:
+    """The run without the fixed attackers' environments, which may be poisoned. Redrawn attackers stay in."""
     options = run.options
     honest = (options.attackers == "fixed" and options.agents - options.byzantine) or options.agents
     kept = {"agents": honest, "agent_env_args": options.agent_env_args[:honest]}
@@ -71,13 +74,13 @@ def _of_the_honest(run: Run) -> Run:
 
 
 def run_trial(trial: Trial) -> Outcome:
-    """For a worker: it writes no file, and a failure is an outcome too."""
+    """Train and evaluate one run, in a worker. No file is written, and a failure is an outcome too."""
     try:
         with make_plan(trial.parcel.unpack()) as plan:
             run = start_plan(plan)
         if run.stopped == "interrupted":
             return Outcome(FAILED, cause="KeyboardInterrupt")
-        returns = _of_the_honest(run).evaluate(trial.evaluation_episodes, trial.greedy)
+        returns = _without_attackers(run).evaluate(trial.evaluation_episodes, trial.greedy)
     except Exception as error:
         return Outcome(FAILED, cause=cause(error))
     last = {name: column[-1].item() for name, column in run.metrics.items() if len(column)}
