@@ -1,4 +1,4 @@
-"""Shortening the rows that lie far from a centre."""
+"""Centred clipping, which shortens the rows that lie far from a centre."""
 
 import numpy as np
 from pydantic import Field
@@ -30,7 +30,7 @@ class CentredClipping(Rule):
         for _ in range(self.iterations):
             pulls = clipping_factors(rows, centre, (count - 1) // 2, self.radius) / count
             pulled = weighted_mean(pulls, rows)
-            _hold_back(centre, pulls, pulled, weights)
+            _add_centre(centre, pulls, pulled, weights)
             centre = pulled
         return Aggregate(centre, weights, {"centre": centre.copy()})
 
@@ -47,7 +47,7 @@ def clipping_factors(rows: Floats, centre: Floats, rank: int, radius: float | No
 
 
 @kernel
-def _hold_back(centre: Floats, pulls: Floats, pulled: Floats, weights: Floats) -> None:
+def _add_centre(centre: Floats, pulls: Floats, pulled: Floats, weights: Floats) -> None:
     """Give the old centre the share that the rows leave. As a weighted mean, the step cannot overflow."""
     rest = max(1 - pulls.sum(), 0.0)
     for k in range(len(pulled)):

@@ -1,4 +1,4 @@
-"""Rules that treat each coordinate alone. No row has one weight in them."""
+"""Rules that treat each coordinate alone. They give no weights, since a row's share differs by coordinate."""
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def trimmed_mean(rows: Floats, trim: int) -> Floats:
 
 
 def mean_around_median(rows: Floats, keep: int) -> Floats:
-    """Of two values equally far from the median, the lower is kept."""
+    """Per coordinate, the mean of the `keep` values nearest the median. A tie goes to the lower."""
     return _sorted_means(rows, keep, around_median=True)
 
 
@@ -56,7 +56,7 @@ def _sorted_means(rows: Floats, keep: int, around_median: bool) -> Floats:
 
 @kernel
 def _window_means(columns: Floats, keep: int, around_median: bool, means: Floats) -> None:
-    """Of `keep` neighbours in each sorted column: the middle ones, or those nearest the median."""
+    """The mean of `keep` neighbours in each sorted column: the middle ones, or those nearest the median."""
     count = columns.shape[1]
     for k in range(len(means)):
         ordered, start = columns[k], (count - keep) // 2

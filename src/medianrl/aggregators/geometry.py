@@ -20,27 +20,45 @@ SHRINK = 2.0**-32
 _LEAST_SQUARE, _GREATEST_SQUARE, _RESCALE = 1e-280, 1e280, 2.0**600
 # Four rows of this many columns stay in the first-level cache.
 _COLUMNS = 1024
-_LARGEST = sys.float_info.max
 _MEAN_COLUMNS = 512
+_LARGEST = sys.float_info.max
 
 
 def distances(rows: Floats, point: Floats) -> Floats:
-    """From each row to `point`. Infinite only where the distance itself is past the largest float."""
+    """The distance from each row to `point`. It is infinite only if it really is past the largest float."""
     lengths = np.empty(len(rows))
     _to_point(np.ascontiguousarray(rows), point, lengths)
     return lengths
 
 
 def pairwise_distances(rows: Floats) -> Floats:
-    """The symmetric (n, n) matrix. It is always finite: if one distance would overflow, all are times SHRINK."""
+    """The (n, n) matrix of distances. It is always finite: if one would overflow, all are multiplied by SHRINK."""
     lengths = finite_pairwise_distances(rows)
     return pairwise_distances(rows * SHRINK) if lengths is None else lengths
 
 
 def finite_pairwise_distances(rows: Any) -> Floats | None:
-    """Of float32 or float64 rows. None if a distance is not finite."""
+    """The (n, n) matrix of distances between float32 or float64 rows, or None if one is not finite."""
     lengths = np.zeros((len(rows), len(rows)))
     return lengths if _between_rows(np.ascontiguousarray(rows), lengths) else None
+
+
+def weighted_mean(weights: Floats, rows: Floats) -> Floats:
+    """`weights @ rows`, for (n,) or (m, n) weights that are not negative and sum to at most 1 for each mean."""
+    means = np.empty((*weights.shape[:-1], rows.shape[1]))
+    _weighted_means(weights.reshape(-1, len(rows)), np.ascontiguousarray(rows), means.reshape(-1, rows.shape[1]))
+    return means
+
+
+def plain_mean(rows: Floats) -> Floats:
+    return weighted_mean(np.full(len(rows), 1 / len(rows)), rows)
+
+
+def equal_weights(chosen: Ints, count: int) -> Floats:
+    """The weights that average the rows `chosen` of `count`."""
+    weights = np.zeros(count)
+    weights[chosen] = 1 / len(chosen)
+    return weights
 
 
 @kernel
@@ -69,7 +87,7 @@ def _between_rows(rows: Floats, lengths: Floats) -> bool:
 
 @subroutine
 def _add_squares(rows: Floats, first: int, start: int, stop: int, squares: Floats) -> None:
-    """From the four rows at `first` to all before them."""
+    """Add the squared distances over columns `start:stop`, from the four rows at `first` to all before them."""
     last = min(first + 3, len(rows) - 1)
     for second in range(last):
         four = four_squares(rows, first, start, rows[second, start:stop])
@@ -93,7 +111,7 @@ def four_squares(rows: Any, first: int, start: int, other: Any) -> tuple[float, 
 
 @inlined
 def four_from(first: int, count: int) -> tuple[int, int, int, int]:
-    """Past the end, the last index stands in."""
+    """Four consecutive indices from `first`. Past the end, the last index is repeated."""
     return first, min(first + 1, count - 1), min(first + 2, count - 1), min(first + 3, count - 1)
 
 
@@ -117,31 +135,13 @@ def _square(a: Floats, b: Floats, before: float, after: float) -> float:
 
 @inlined
 def _gap(a: float, b: float, before: float, after: float) -> float:
-    """A scaled difference that the caller's freedom to reorder does not reach."""
+    """A scaled difference. As a function of its own, it is not reordered along with the caller's sums."""
     return (a * before - b * before) * after
-
-
-def weighted_mean(weights: Floats, rows: Floats) -> Floats:
-    """`weights @ rows`, for (n,) or (m, n) weights that are not negative and sum to at most 1 for each mean."""
-    means = np.empty((*weights.shape[:-1], rows.shape[1]))
-    _weighted_means(weights.reshape(-1, len(rows)), np.ascontiguousarray(rows), means.reshape(-1, rows.shape[1]))
-    return means
-
-
-def plain_mean(rows: Floats) -> Floats:
-    return weighted_mean(np.full(len(rows), 1 / len(rows)), rows)
-
-
-def equal_weights(chosen: Ints, count: int) -> Floats:
-    """The weights that average the rows `chosen` of `count`."""
-    weights = np.zeros(count)
-    weights[chosen] = 1 / len(chosen)
-    return weights
 
 
 @inlined
 def finite(mean: float) -> float:
-    """Rounding alone can carry a mean of the largest floats to infinity."""
+    """Clip to the finite floats, since rounding alone can carry a mean of the largest ones to infinity."""
     return min(max(mean, -_LARGEST), _LARGEST)
 
 
@@ -157,7 +157,7 @@ def _weighted_means(weights: Floats, rows: Floats, means: Floats) -> None:
 
 @subroutine
 def combine(weights: Floats, rows: Floats, start: int, total: Floats) -> None:
-    """Write `weights @ rows`, from column `start` on, to `total`. Rows that count are added four at a time."""
+    """Write `weights @ rows`, from column `start` on, to `total`. Rows of nonzero weight are added four at a time."""
     total[:] = 0.0
     waiting = a = b = c = 0
     for d in range(len(weights)):

@@ -17,8 +17,8 @@ from medianrl.core.errors import InputError
 
 # A row farther than this many typical distances pulls in the same direction from here, to within rounding.
 _FAR = 1e40
-# Past this many rows their distances cost more than the iterations saved; below this length, so does the eigensolver.
-MOST_ROWS, LEAST_LENGTH = 64, 16_384
+# `_start_from_span` costs more than the iterations that it saves with more rows than this, or shorter ones.
+_MOST_ROWS, _LEAST_LENGTH = 64, 16_384
 
 
 class MedianSolution(NamedTuple):
@@ -41,8 +41,8 @@ def geometric_median(rows: ArrayLike) -> Floats:
 def solve_median(rows: ArrayLike) -> MedianSolution:
     """Like `geometric_median`, but says whether it converged instead of raising."""
     matrix = _as_matrix(rows)
-    few_and_long = 2 < len(matrix) <= MOST_ROWS and matrix.shape[1] >= LEAST_LENGTH
-    point, nearest = start_from_span(matrix) if few_and_long else (np.empty(matrix.shape[1]), -1)
+    few_and_long = 2 < len(matrix) <= _MOST_ROWS and matrix.shape[1] >= _LEAST_LENGTH
+    point, nearest = _start_from_span(matrix) if few_and_long else (np.empty(matrix.shape[1]), -1)
     if weiszfeld(matrix, point, nearest):
         return MedianSolution(point, True)
 
@@ -67,6 +67,7 @@ def _as_matrix(rows: ArrayLike) -> NDArray[Any]:
 
 
 def _solve_at_unit_scale(rows: Floats) -> MedianSolution:
+    """Centre and scale the rows, and then try Weiszfeld again before Newton."""
     # A minority can move neither the coordinate median nor the middle distance beyond what the rest spans.
     middle = len(rows) // 2
     shrink = 0.25 if np.abs(rows).max() > 2.0**1021 else 1.0  # keeps differences finite
@@ -88,11 +89,11 @@ def _solve_at_unit_scale(rows: Floats) -> MedianSolution:
     return MedianSolution((centre + scale * point) / shrink, converged)
 
 
-def start_from_span(rows: Any) -> tuple[Floats, int]:
-    """A start for the median of a few long rows, and the row nearest to it, or -1 for that if there is none.
+def _start_from_span(rows: Any) -> tuple[Floats, int]:
+    """A start for the median of a few long rows, and the index of the row nearest to it (-1: no start).
 
-    It is the median of a small copy with the same distances. Those lose digits beside a huge outlier, which costs time
-    but never accuracy, since the iteration on the rows themselves follows.
+    The start is the median of n points in n dimensions that have the same distances as the rows. Those lose digits
+    beside a huge outlier, which costs time but never accuracy, since the iteration on the rows themselves follows.
     """
     gaps = finite_pairwise_distances(rows)
     if gaps is None or not 1e-100 < gaps.max() < 1e100:

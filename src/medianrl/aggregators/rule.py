@@ -16,14 +16,16 @@ from medianrl.options.plugins import copy_state, label, logged, required_argumen
 
 @dataclass(frozen=True)
 class Context:
+    """What a rule knows besides the rows."""
+
     agents: Ints
     """The sender of each row, or -1 for a bucket of several."""
     round: int
     tolerate: int
-    """The liars to prepare for. Never more than the rule allows for the rows present."""
+    """How many liars to prepare for. Never more than the rule allows for the rows present."""
     seed: int = 0
     episodes: int = 1
-    """How many each agent was asked to play."""
+    """How many episodes each agent was asked to play."""
     figures: dict[str, float] = field(default_factory=dict)
 
     @cached_property
@@ -47,7 +49,7 @@ class Rule(Checked):
     """A function of an (n, d) matrix of finite rows, which changes no argument. Its fields are its parameters."""
 
     def most_liars(self, rows: int) -> int:
-        """Negative if the rule cannot run on so few rows."""
+        """How many of so many rows may be bad. Negative if the rule cannot run on so few."""
         return (rows - 1) // 2
 
     def check_size(self, rows: int, tolerate: int) -> None:
@@ -59,22 +61,23 @@ class Rule(Checked):
 
 
 def limit_rows(owner: str, rows: int, most: int) -> None:
+    """The `check_size` of a rule or a step whose cost grows with the number of pairs."""
     if rows > most:
         raise NotApplicable(f"{owner} compares every pair of reports, and takes at most {most:,}, not {rows:,}")
 
 
 class UserRule(Rule):
-    """`function(rows) -> vector`, or `function(rows, context, state) -> (vector, weights, state)`."""
+    """A user's `function(rows) -> vector`, or `function(rows, context, state) -> (vector, weights, state)`."""
 
     function: Callable[..., Any]
 
     @cached_property
-    def _full_form(self) -> bool:
+    def _takes_context(self) -> bool:
         return required_arguments(self.function) > 1
 
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
         owner = f"aggregator {label(self.function)}"
-        if not self._full_form:
+        if not self._takes_context:
             return Aggregate(_reals(owner, self.function(rows.copy()), rows.shape[1]), None, state)
         result = self.function(rows.copy(), context, copy_state(owner, state))
         if not isinstance(result, tuple) or len(result) != 3:

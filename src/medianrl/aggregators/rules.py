@@ -7,11 +7,9 @@ import numpy as np
 
 from medianrl.aggregators import coordinatewise, selection, steps
 from medianrl.aggregators.clipping import CentredClipping
-from medianrl.aggregators.geometry import distances as distances
-from medianrl.aggregators.geometry import weighted_mean
+from medianrl.aggregators.geometry import distances, weighted_mean
 from medianrl.aggregators.median import solve_median
 from medianrl.aggregators.rule import Aggregate, Context, Rule, UserRule
-from medianrl.aggregators.selection import FedPGFilter, MinimumDiameter
 from medianrl.aggregators.spectral import SpectralFilter
 from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import InputError, unknown_name
@@ -31,6 +29,7 @@ class GeometricMedian(Rule):
 
 @kernel
 def _invert_to_shares(lengths: Floats) -> None:
+    """Turn distances into weights in proportion to 1 / distance, in place. Rows at distance 0 share all of it."""
     nearest, total = np.inf, 0.0
     for length in lengths:
         nearest = min(nearest, length)
@@ -42,6 +41,8 @@ def _invert_to_shares(lengths: Floats) -> None:
 
 
 class Mean(Rule):
+    """The plain mean, which withstands no liar."""
+
     def most_liars(self, rows: int) -> int:
         return 0
 
@@ -60,9 +61,9 @@ RULES: dict[str, type[Rule]] = {
     "multi-krum": selection.MultiKrum,
     "bulyan": selection.Bulyan,
     "centred-clipping": CentredClipping,
-    "minimum-diameter": MinimumDiameter,
+    "minimum-diameter": selection.MinimumDiameter,
     "spectral-filter": SpectralFilter,
-    "fedpg-filter": FedPGFilter,
+    "fedpg-filter": selection.FedPGFilter,
 }
 
 STEPS: dict[str, type[steps.Step]] = {

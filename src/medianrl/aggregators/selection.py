@@ -20,7 +20,7 @@ from medianrl.core.errors import NotApplicable
 from medianrl.engine.compiling import inlined, kernel
 from medianrl.options.parsing import Real, Whole
 
-_MOST_LIARS = 20
+_MOST_DIAMETER_LIARS = 20
 
 
 class Krum(Rule):
@@ -88,6 +88,7 @@ def _score_all(ordered: Floats, neighbours: int, scores: Floats) -> None:
 
 @kernel
 def _pick_in_turn(lengths: Floats, order: Ints, liars: int, ordered: Floats, picked: Ints) -> None:
+    """Bulyan's selection: mark n - 2f rows in `picked`, each the best by Krum's score of those left."""
     count = len(lengths)
     for left in range(count, 2 * liars, -1):
         neighbours = min(max(left - liars - 2, 1), left - 1)  # the last turns are too few rows for Krum's count
@@ -112,8 +113,8 @@ class MinimumDiameter(Rule):
 
     def check_size(self, rows: int, tolerate: int) -> None:
         limit_rows("aggregator: minimum-diameter", rows, 1_000)
-        if (liars := min(tolerate, self.most_liars(rows))) > _MOST_LIARS:
-            limit = f"minimum-diameter takes 2^tolerate steps, and allows at most {_MOST_LIARS}"
+        if (liars := min(tolerate, self.most_liars(rows))) > _MOST_DIAMETER_LIARS:
+            limit = f"minimum-diameter takes 2^tolerate steps, and allows at most {_MOST_DIAMETER_LIARS}"
             raise NotApplicable(f"tolerate: {limit}, not {liars}")
 
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
@@ -129,9 +130,10 @@ class MinimumDiameter(Rule):
 
 @kernel
 def _search(pairs: Ints, dropped: Ints, trail: Ints, weights: Floats) -> None:
-    """The diameter falls only if one end of the longest pair goes, so try both, f times over.
+    """Write the weights of the n - f rows of least diameter, found by depth-first search.
 
-    `pairs` is (2, pairs), longest first. `trail` holds, per dropped row, its pair and which end it is.
+    The diameter falls only if one end of the longest pair goes, so both are tried, f times over. `pairs` is
+    (2, pairs), longest first. `trail` holds, per dropped row, its pair and which end it is.
     """
     places, ends, liars = trail[0], trail[1], trail.shape[1]
     depth, place, end, best = 0, 0, 0, -1

@@ -1,4 +1,4 @@
-"""The spectral filter.
+"""The spectral filter, which weighs down the rows that stand out along the direction of greatest variance.
 
 It works on the (n, n) matrix of the centred rows' inner products, which has the covariance's eigenvalues. Each pass
 builds that from the distances between the rows still in, so an outlier that has gone costs no accuracy.

@@ -1,4 +1,4 @@
-"""Steps that rework the rows before a rule sees them."""
+"""Pre-aggregation: steps that transform the rows before a rule sees them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,27 +17,29 @@ from medianrl.engine.compiling import kernel
 from medianrl.options.parsing import Checked, Whole
 
 
-class Reworked(NamedTuple):
+class Transformed(NamedTuple):
     rows: Floats
     context: Context
     trace_back: Callable[[Floats], Floats]
-    """From weights of the new rows to weights of the old."""
+    """Turns weights of the new rows into weights of the old."""
 
 
 class Step(Checked):
-    """Changes no argument, and leaves at most as many bad rows as it was given."""
+    """A pre-aggregation step. It changes no argument, and leaves at most as many bad rows as it was given."""
 
     def rows_left(self, rows: int) -> int:
         return rows
 
     def check_size(self, rows: int) -> None:
-        """As for a rule."""
+        """Raise NotApplicable if a call on up to `rows` rows would take too much time or memory."""
 
-    def __call__(self, rows: Floats, context: Context) -> Reworked:
+    def __call__(self, rows: Floats, context: Context) -> Transformed:
         raise NotImplementedError
 
 
 class Composed(Rule):
+    """A step, and then a rule."""
+
     step: Step
     rule: Rule
 
@@ -49,9 +51,9 @@ class Composed(Rule):
         self.rule.check_size(self.step.rows_left(rows), tolerate)
 
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
-        reworked = self.step(rows, context)
-        result = self.rule(reworked.rows, reworked.context, state)
-        return result if result.weights is None else result._replace(weights=reworked.trace_back(result.weights))
+        transformed = self.step(rows, context)
+        result = self.rule(transformed.rows, transformed.context, state)
+        return result if result.weights is None else result._replace(weights=transformed.trace_back(result.weights))
 
 
 class NearestNeighbourMixing(Step):
@@ -60,12 +62,12 @@ class NearestNeighbourMixing(Step):
     def check_size(self, rows: int) -> None:
         limit_rows("pre_aggregation: nearest-neighbour-mixing", rows, MOST_PAIRED_ROWS)
 
-    def __call__(self, rows: Floats, context: Context) -> Reworked:
+    def __call__(self, rows: Floats, context: Context) -> Transformed:
         count, keep = len(rows), len(rows) - context.tolerate
         nearest = pairwise_distances(rows).argsort(kind="stable")[:, :keep]
         mixing = np.zeros((count, count))
         mixing[np.arange(count)[:, None], nearest] = 1 / keep
-        return Reworked(weighted_mean(mixing, rows), context, lambda weights: weighted_mean(weights, mixing))
+        return Transformed(weighted_mean(mixing, rows), context, lambda weights: weighted_mean(weights, mixing))
 
 
 class Bucketing(Step):
@@ -76,24 +78,14 @@ class Bucketing(Step):
     def rows_left(self, rows: int) -> int:
         return -(-rows // self.size)
 
-    def __call__(self, rows: Floats, context: Context) -> Reworked:
+    def __call__(self, rows: Floats, context: Context) -> Transformed:
         if self.size == 1:
-            return Reworked(rows, context, lambda weights: weights)
+            return Transformed(rows, context, lambda weights: weights)
         buckets, shares = _draw_buckets(context.seed, context.round, len(rows), self.size)
         means = np.zeros((self.rows_left(len(rows)), rows.shape[1]))
         _add_to_buckets(rows, buckets, shares, means)
         anonymous = replace(context, agents=np.full(len(means), -1))
-        return Reworked(means, anonymous, lambda weights: weights[buckets] * shares)
-
-
-class AdaptiveClipping(Step):
-    """The floor(2f (n - f) / n) longest rows are shortened to the length of the next longest."""
-
-    def __call__(self, rows: Floats, context: Context) -> Reworked:
-        count, liars = len(rows), context.tolerate
-        clipped = 2 * liars * (count - liars) // count
-        factors = clipping_factors(rows, np.zeros(rows.shape[1]), count - clipped - 1)
-        return Reworked(rows * factors[:, None], context, lambda weights: weights * factors)
+        return Transformed(means, anonymous, lambda weights: weights[buckets] * shares)
 
 
 @lru_cache(maxsize=8)  # an attack asks for the same round many times
@@ -109,3 +101,13 @@ def _add_to_buckets(rows: Floats, buckets: Ints, shares: Floats, means: Floats) 
         row, share, mean = rows[index], shares[index], means[buckets[index]]
         for k in range(len(row)):
             mean[k] = finite(mean[k] + share * row[k])
+
+
+class AdaptiveClipping(Step):
+    """The floor(2f (n - f) / n) longest rows are shortened to the length of the next longest."""
+
+    def __call__(self, rows: Floats, context: Context) -> Transformed:
+        count, liars = len(rows), context.tolerate
+        clipped = 2 * liars * (count - liars) // count
+        factors = clipping_factors(rows, np.zeros(rows.shape[1]), count - clipped - 1)
+        return Transformed(rows * factors[:, None], context, lambda weights: weights * factors)

@@ -27,7 +27,7 @@ _CLEAR = 1e4
 def weiszfeld(rows: Any, point: Floats, nearest: int = -1, tolerance: float = TOLERANCE) -> bool:
     """Write the median of float32 or float64 `rows` to `point`, or return False if that cannot be proven.
 
-    Given the row `nearest` to it, `point` is where to start.
+    If `nearest` is given, the iteration starts at `point`, and `nearest` is the index of the row nearest to that.
     """
     return _iterate(rows, point, nearest, tolerance, np.empty(len(point)), np.empty((3, len(rows))))
 
@@ -122,7 +122,7 @@ def _length(pull: Floats, weight: float, row: Any, point: Floats) -> float:
 
 @inlined
 def _difference(a: float, b: float) -> float:
-    """A subtraction that the caller's freedom to reorder sums does not reach."""
+    """a - b. As a function of its own, it is not reordered along with the caller's sums."""
     return a - b
 
 
@@ -150,6 +150,7 @@ def _least_curvature(rows: Any, point: Floats, distances: Floats, clearance: flo
 
 @inlined
 def _mark_copies(rows: Any, anchor: int, marks: Floats) -> int:
+    """Mark the rows that equal the anchor, and count them."""
     copies = 0
     for index in range(len(rows)):
         k = 0

@@ -1,4 +1,4 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled and cached, and how their results and those of BLAS are kept reproducible."""
 
 import hashlib
 import threading
@@ -19,8 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Without Numba's runtime, arrays pass between functions with no reference counting; such code cannot allocate.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 # Lets sums vectorise. Unlike full fastmath it keeps NaN and infinity meaningful.
-_FREE_SUMS = {"reassoc", "contract"}
-# Left unsaid, fastmath would be inherited from the caller.
+_REORDER_SUMS = {"reassoc", "contract"}
+# Unless it is set, fastmath would be inherited from the caller.
 INLINED = {"forceinline": True, "fastmath": False, **_OPTIONS}
 
 # Numba compiles helpers such as `x ** 2` once per process, with the fastmath flags of their first caller, who may be
@@ -29,7 +29,7 @@ _helpers = defaultdict[frozenset[str], dict[Any, Any]](dict)
 CPUContext.cached_internal_func = property(
     lambda context: _helpers[frozenset(getattr(context.fastmath, "flags", ()))], lambda context, _: None
 )
-_controller, _limiting = cache(ThreadpoolController), threading.Lock()
+_controller, _blas_lock = cache(ThreadpoolController), threading.Lock()
 
 
 @cache
@@ -50,7 +50,7 @@ def compiled_as(function: Callable[..., Any], implementation: Callable[..., Any]
 
 def subroutine(function: Function) -> Function:
     """Let kernels call `function`, whose scalar sums may be reordered."""
-    return cast(Function, register_jitable(fastmath=_FREE_SUMS, **_OPTIONS)(function))
+    return cast(Function, register_jitable(fastmath=_REORDER_SUMS, **_OPTIONS)(function))
 
 
 def kernel(function: Function, source: bytes = b"") -> Function:
@@ -66,6 +66,7 @@ def kernel(function: Function, source: bytes = b"") -> Function:
 
 @cache
 def _compiled_sources() -> bytes:
+    """A hash of every file of the package that a kernel could include."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return hashlib.sha256(
         b"".join(source for source in sources if b"medianrl.engine" in source or b"numba" in source)
@@ -74,6 +75,6 @@ def _compiled_sources() -> bytes:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """The limit holds for the whole process, so callers take turns."""
-    with _limiting, _controller().limit(limits=1, user_api="blas"):
+    """Run BLAS on one thread, for reproducible bits. The limit is global, so callers take turns."""
+    with _blas_lock, _controller().limit(limits=1, user_api="blas"):
         yield

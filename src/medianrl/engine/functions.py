@@ -25,17 +25,30 @@ _COS = tuple((-1) ** power / math.factorial(2 * power) for power in range(6, -1,
 _ATANH = tuple(1 / (2 * power + 1) for power in range(4, -1, -1))
 _ATAN = tuple((-1) ** power / (2 * power + 1) for power in range(7, -1, -1))
 # A minimax fit of tanh(x) / x as a ratio in x**2, up to where tanh rounds to 1.
-_TANH_ABOVE = (1.396208316e-08, 2.104376233e-05, 3.521938760e-03, 1.340321518e-01, 1.0)
-_TANH_BELOW = (8.023895088e-07, 3.328757017e-04, 2.597722563e-02, 4.673653976e-01, 1.0)
+_TANH_NUMERATOR = (1.396208316e-08, 2.104376233e-05, 3.521938760e-03, 1.340321518e-01, 1.0)
+_TANH_DENOMINATOR = (8.023895088e-07, 3.328757017e-04, 2.597722563e-02, 4.673653976e-01, 1.0)
 _TANH_EDGE = 8.7
 
 
 def _implements(function: Any) -> Callable[[Any], Any]:
+    """Decorate the implementation of a one-argument `function` on lanes."""
+
     def register(implementation: Any) -> Any:
         overload(function, jit_options=INLINED, strict=False)(lambda x: implementation if x == REALS else None)
         return implementation
 
     return register
+
+
+def _implements_pair(function: Any, implementation: Any, with_whole_second: Any = None) -> None:
+    """Implement a two-argument `function` on lanes. `with_whole_second` serves if the second is an integer."""
+
+    def choose(first: Any, second: Any) -> Any:
+        if {kind for kind in (first, second) if not isinstance(kind, types.Number)} == {REALS}:
+            return with_whole_second if with_whole_second and isinstance(second, types.Integer) else implementation
+        return None
+
+    overload(function, jit_options=INLINED, strict=False)(choose)
 
 
 @inlined
@@ -57,7 +70,7 @@ def _exp(x: Lanes) -> Lanes:
 
 @_implements(np.log)
 def _log(x: Lanes) -> Lanes:
-    """Between 0 and 1e-38 it saturates near -88."""
+    """Saturates near -88 for x between 0 and 1e-38."""
     shifted = to_bits(x) + (0x3F800000 - 0x3F3504F3)  # so that the mantissa lies between sqrt(1/2) and sqrt(2)
     twos = from_bits((shifted >> 23) | 0x4B000000) - (2.0**23 + 127)
     mantissa = from_bits((shifted & 0x007FFFFF) + 0x3F3504F3)
@@ -70,7 +83,7 @@ def _log(x: Lanes) -> Lanes:
 def _tanh(x: Lanes) -> Lanes:
     x = np.clip(x, -_TANH_EDGE, _TANH_EDGE)
     square = x * x
-    return x * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW)
+    return x * _polynomial(square, _TANH_NUMERATOR) / _polynomial(square, _TANH_DENOMINATOR)
 
 
 @inlined
@@ -143,15 +156,6 @@ def _real_power(x: Lanes, exponent: Lanes) -> Lanes:
     parity = exponent % 2.0
     sign = np.where(parity == 0.0, 1.0, np.where(parity == 1.0, -1.0, np.nan))
     return np.where(exponent == 0.0, 1.0, np.where(x < 0.0, sign * size, size))
-
-
-def _implements_pair(function: Any, implementation: Any, with_whole_second: Any = None) -> None:
-    def choose(first: Any, second: Any) -> Any:
-        if {kind for kind in (first, second) if not isinstance(kind, types.Number)} == {REALS}:
-            return with_whole_second if with_whole_second and isinstance(second, types.Integer) else implementation
-        return None
-
-    overload(function, jit_options=INLINED, strict=False)(choose)
 
 
 _implements_pair(np.arctan2, _arctan2)

@@ -169,9 +169,11 @@ _define((np.where,), 3, {REALS: lambda builder, test, a, b: builder.select(_trut
 @intrinsic
 def filled(typing_context: Any, value: Any) -> Any:
     """`value` in every lane."""
-    return REALS(value), lambda context, builder, signature, values: spread(
-        context, builder, values[0], signature.args[0]
-    )
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return spread(context, builder, values[0], signature.args[0])
+
+    return REALS(value), emit
 
 
 @intrinsic

@@ -78,6 +78,8 @@ def store(typing_context: Any, array: Any, offset: Any, value: Any) -> Any:
 
 
 def _row_reader(kind: LaneType, repeated: bool = False) -> Any:
+    """Make an intrinsic that loads rows of `kind`. If `repeated`, each row is one element in every lane."""
+
     def read_rows(typing_context: Any, array: Any, offset: Any, stride: Any, count: Any) -> Any:
         """A tuple of `count` rows, `stride` apart. `count` must be a constant."""
         if not isinstance(count, types.IntegerLiteral):
@@ -113,9 +115,10 @@ def store_rows(typing_context: Any, array: Any, offset: Any, stride: Any, rows: 
 
 @intrinsic
 def add_totals(typing_context: Any, array: Any, offset: Any, stride: Any, sums: Any) -> Any:
-    """Add each vector's total to a float64 array, as four rows `stride` apart. There must be as many as it has lanes.
+    """Add the total of each vector in `sums` to a float64 array, as four rows `stride` apart.
 
-    Neighbours are folded together in a fixed order, which takes a quarter of the work of one total after another.
+    There must be as many vectors as each has lanes. Neighbours are folded together in a fixed order, which takes a
+    quarter of the work of one total after another.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -51,6 +51,7 @@ def noise_at(keys: Any, lane: int, counter: int) -> Noise:
 
 
 def episode_keys(stream: int, agent: int, first: int, count: int) -> Any:
+    """The keys of `count` episodes of one agent, from episode `first` on."""
     keys = np.empty((2, count), np.uint32)
     write_keys(keys, stream, np.array([[agent, first, count]]))
     return keys

@@ -21,19 +21,24 @@ _LIBRARIES = {"math", "numba", "numpy", "scipy"}
 
 
 def snapshot(function: Any) -> Any:
-    """`function` with all that it reaches as it is now. Kernels can call it and its helpers."""
+    """A copy of `function`, and of the helpers and globals that it uses as they are now, which kernels can call."""
     return _snapshot(function, fingerprint(function))
 
 
 def with_lasting_type(constants: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
-    """The `values`, under the field names of `constants`."""
+    """The `values` under the field names of `constants`, in a type that has the same name in every process."""
     return _named_tuple(constants._fields)(*values) if hasattr(constants, "_fields") else tuple(values)
 
 
+def fingerprint(value: Any) -> bytes:
+    """A hash of functions' code, and of every function and constant that they reach."""
+    return hashlib.sha256(b"\0".join(_pieces(value, (), set()))).digest()
+
+
 @cache
-def _snapshot(function: Any, mark: bytes) -> Any:
+def _snapshot(function: Any, digest: bytes) -> Any:
     copy = _copy(function, (), {})
-    return copy if is_library(copy) else _publish(copy, "function", mark)
+    return copy if _is_library(copy) else _publish(copy, "function", digest)
 
 
 @cache
@@ -41,8 +46,9 @@ def _named_tuple(fields: tuple[str, ...]) -> Any:
     return _publish(namedtuple("Constants", fields), "Constants", fingerprint(fields))
 
 
-def _publish(value: Any, stem: str, mark: bytes) -> Any:
-    value.__module__, value.__qualname__ = __name__, f"{stem}_{mark.hex()[:24]}"
+def _publish(value: Any, stem: str, digest: bytes) -> Any:
+    """Make `value` a global of this module, so that pickle refers to it by a name that follows from `digest`."""
+    value.__module__, value.__qualname__ = __name__, f"{stem}_{digest.hex()[:24]}"
     globals()[value.__qualname__] = value
     return value
 
@@ -56,11 +62,11 @@ compiled_as(_print, lambda *values: None)
 
 
 def _copy(value: Any, names: tuple[str, ...], copies: dict[Any, Any]) -> Any:
-    """`names` are the attributes that the code in hand may take from a module."""
+    """Copy `value` and all that it uses. `names` are the attributes that the calling code may take from a module."""
     value = getattr(value, "py_func", value)
     if isinstance(value, np.ndarray):
         return value.copy()
-    if not isinstance(value, FunctionType | ModuleType) or is_library(value):
+    if not isinstance(value, FunctionType | ModuleType) or _is_library(value):
         return value
     key = (value, names) if isinstance(value, ModuleType) else value
     if key in copies:
@@ -70,7 +76,7 @@ def _copy(value: Any, names: tuple[str, ...], copies: dict[Any, Any]) -> Any:
         scope = vars(copies[key])
         scope.update(vars(value))
     else:
-        scope, names = {"print": _print} | value.__globals__, tuple(names_in(value.__code__))
+        scope, names = {"print": _print} | value.__globals__, tuple(_names_in(value.__code__))
         cells = tuple(CellType() for _ in value.__closure__ or ())
         copies[key] = inlined(FunctionType(value.__code__, scope, value.__name__, value.__defaults__, cells))
         copies[key].__kwdefaults__ = value.__kwdefaults__
@@ -80,20 +86,8 @@ def _copy(value: Any, names: tuple[str, ...], copies: dict[Any, Any]) -> Any:
     return copies[key]
 
 
-def fingerprint(value: Any) -> bytes:
-    """A hash of functions' code, and of every function and constant that they reach."""
-    return hashlib.sha256(b"\0".join(_pieces(value, (), set()))).digest()
-
-
-def is_library(value: FunctionType | ModuleType) -> bool:
-    """Whether it is known by its name alone."""
-    scope = vars(value) if isinstance(value, ModuleType) else value.__globals__
-    home = str(scope.get("__name__"))
-    return home.startswith("medianrl.engine.") or home.partition(".")[0] in _LIBRARIES
-
-
 def _pieces(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator[bytes]:
-    """`names` are the attributes that the code in hand may take from a module or an object."""
+    """The bytes that `fingerprint` hashes. `names` is as in `_copy`."""
     value = getattr(value, "py_func", value)
     reached: list[Any] = []
     if isinstance(value, np.ndarray):
@@ -107,7 +101,7 @@ def _pieces(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator[byte
         reached = [value.co_consts, value.co_names]
     elif not isinstance(value, FunctionType | ModuleType):
         yield repr(value).encode()
-    elif is_library(value):
+    elif _is_library(value):
         yield value.__name__.encode()
     elif isinstance(value, ModuleType):
         if (value, names) not in seen:
@@ -117,7 +111,7 @@ def _pieces(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator[byte
         yield value.__name__.encode()
     else:
         seen.add(value)
-        names = tuple(names_in(value.__code__))
+        names = tuple(_names_in(value.__code__))
         reached = [value.__code__, value.__defaults__, value.__kwdefaults__]
         reached += [cell.cell_contents for cell in value.__closure__ or ()]
         reached += [value.__globals__[name] for name in names if name in value.__globals__]
@@ -125,8 +119,16 @@ def _pieces(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator[byte
         yield from _pieces(item, names, seen)
 
 
-def names_in(code: CodeType) -> Iterator[str]:
+def _is_library(value: FunctionType | ModuleType) -> bool:
+    """Whether it is a library's or the engine's, and so is neither copied nor hashed beyond its name."""
+    scope = vars(value) if isinstance(value, ModuleType) else value.__globals__
+    home = str(scope.get("__name__"))
+    return home.startswith("medianrl.engine.") or home.partition(".")[0] in _LIBRARIES
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """The global and attribute names in the code, and in the functions nested in it."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from names_in(constant)
+            yield from _names_in(constant)

@@ -20,7 +20,7 @@ IN_WORKER = "MEDIANRL_WORKER"
 
 
 def open_task(options: Options) -> Task:
-    """The task, which the caller must close."""
+    """The task that the options name. The caller must close it."""
     if IN_WORKER in os.environ:
         raise InputError('env: importing its module starts a run; put that under if __name__ == "__main__"')
     refuse_placeholders(options, "env", "env_args", "agent_env_args")
@@ -42,7 +42,7 @@ def open_task(options: Options) -> Task:
 
 
 def find_env(given: Any) -> Any:
-    """A compiled environment, a tabular MDP, a Gymnasium registration or a factory."""
+    """What `given` stands for: a compiled environment, a tabular MDP, a Gymnasium registration or a factory."""
     env = _by_name(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
     if isinstance(env, CompiledEnv | TabularMDP) or callable(env) or hasattr(env, "entry_point"):
         return env

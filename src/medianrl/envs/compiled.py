@@ -1,4 +1,4 @@
-"""What the engine needs to know of a compiled environment."""
+"""Compiled environments: how one is declared, checked, and turned into a task."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from medianrl.core.errors import InputError, unknown_name
-from medianrl.core.spaces import Box, Discrete, Layout
+from medianrl.core.spaces import MOST_UNITS, Box, Discrete, Layout
 from medianrl.engine.compiling import inlined
 from medianrl.engine.lanes import Lanes
 from medianrl.engine.snapshots import snapshot, with_lasting_type
@@ -21,9 +21,9 @@ from medianrl.envs.task import Task
 
 Rows = tuple[Lanes, ...]
 _FUNCTIONS = ("reset", "step", "observe")
-_MOST_CHOICES, _MOST_STEPS = 1_000_000, 10_000_000
-# A trial's episodes. No array of constants is likely to have this length, and pass for a value per episode.
-_KEYS = np.arange(2 * 37, dtype=np.uint32).reshape(2, -1)
+_MOST_STEPS = 10_000_000
+# The keys of 37 test episodes. No array of constants is likely to have that length, and pass for a value per episode.
+_TEST_KEYS = np.arange(2 * 37, dtype=np.uint32).reshape(2, -1)
 
 
 def _whole_state(state: Rows, constants: Any) -> Rows:
@@ -64,7 +64,7 @@ class CompiledEnv:
         _check_actions(self.actions)
         _check_count("horizon", self.horizon, _MOST_STEPS)
         if self.states is not None:
-            _check_count("states", self.states, _MOST_CHOICES)
+            _check_count("states", self.states, MOST_UNITS)
         if not isinstance(self.constants, tuple):
             raise InputError(f"env: constants must be an instance of a NamedTuple, not {self.constants!r:.60}")
         if self.rewards is not None:
@@ -80,21 +80,21 @@ class CompiledEnv:
 
     @cached_property
     def _sizes(self) -> tuple[int, int]:
-        """Of a state and an observation. Kernels trust them to stay within their memory."""
-        state, observation, _ = self._try(self.constants)
+        """The lengths of a state and of an observation. Kernels rely on them, and check no bounds."""
+        state, observation, _ = self._sample(self.constants)
         if self.states and len(observation) != 1:
             raise InputError("env: with states, observe must return one value")
         return len(state), len(observation)
 
-    def _try(self, constants: Any) -> tuple[Any, ...]:
+    def _sample(self, constants: Any) -> tuple[Any, ...]:
         """A first state, its observation and a step's result, from NumPy."""
-        plain, action = InNumPy(self, constants), np.zeros((self.actions.size, _KEYS.shape[1]))
-        state = plain.reset(_KEYS)
-        return state, plain.observe(state), plain.step(state, action, _KEYS, 0)
+        plain, action = InNumPy(self, constants), np.zeros((self.actions.size, _TEST_KEYS.shape[1]))
+        state = plain.reset(_TEST_KEYS)
+        return state, plain.observe(state), plain.step(state, action, _TEST_KEYS, 0)
 
-    def vet(self, constants: Any) -> None:
+    def check_runs(self, constants: Any) -> None:
         """Refuse functions that kernels cannot run with such constants."""
-        first, again = self._try(constants), self._try(constants)
+        first, again = self._sample(constants), self._sample(constants)
         if (len(first[0]), len(first[1])) != self._sizes:
             raise InputError("env_args: must not change the size of the state or the observation")
         for name, one, other in zip(("reset", "observe", "step"), first, again, strict=True):
@@ -103,9 +103,10 @@ class CompiledEnv:
                     f"env: {name} gives other results when it is called again;"
                     " draw with uniform(noise, slot) or normal(noise, slot), and keep what changes in the state"
                 )
-        OnLanes(self, constants).reset(_KEYS)
+        OnLanes(self, constants).reset(_TEST_KEYS)
 
     def constants_with(self, changes: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The constants, with those named in `changes` replaced."""
         constants: Any = self.constants
         for name, value in changes.items():
             adjustable = [
@@ -128,10 +129,10 @@ def _check_count(name: str, count: Any, most: int) -> None:
 
 def _check_actions(actions: Any) -> None:
     if isinstance(actions, Discrete) and not actions.start:
-        _check_count("Discrete's count", actions.count, _MOST_CHOICES)
+        _check_count("Discrete's count", actions.count, MOST_UNITS)
     elif not isinstance(actions, Box):
         raise InputError("env: actions must be medianrl.compiled's Discrete(count) or Box(low, high)")
-    elif not 0 < len(actions.low) == len(actions.high) or not np.less_equal(actions.low, actions.high).all():
+    elif not (actions.size and actions.has_ordered_bounds):
         raise InputError("env: Box(low, high) needs as many lows as highs, and no low above its high")
 
 
@@ -144,7 +145,7 @@ def _check_rewards(rewards: Any) -> None:
 
 
 def _constant(value: Any) -> Any:
-    """In a form that kernels take."""
+    """A user's constant, in a form that kernels take."""
     if isinstance(value, int | float) or (type(value) is tuple and all(isinstance(item, Real) for item in value)):
         return value
     with suppress(ValueError):
@@ -163,13 +164,13 @@ class CompiledTask(Task):
 
 
 def compiled_task(env: CompiledEnv, arguments: Sequence[Mapping[str, Any]], horizon: int | None) -> CompiledTask:
-    """A user's environment is taken as it is now, and compiled at once so that its faults show before any work."""
+    """The task of a compiled environment. A user's is copied and compiled now, so that its faults show at once."""
     functions = {name: getattr(env, name) for name in _FUNCTIONS}
-    users = not all(str(function.__module__).startswith("medianrl.envs.") for function in functions.values())
-    if users:
+    user_defined = not all(str(function.__module__).startswith("medianrl.envs.") for function in functions.values())
+    if user_defined:
         constants = with_lasting_type(env.constants, [*map(_constant, env.constants)])
         env = replace(env, constants=constants, **{name: snapshot(function) for name, function in functions.items()})
     settings = tuple(map(env.constants_with, arguments))
-    for constants in {tuple(map(type, own)): own for own in settings if users}.values():
-        env.vet(constants)
+    for constants in {tuple(map(type, own)): own for own in settings if user_defined}.values():
+        env.check_runs(constants)
     return CompiledTask(env.observations, env.actions, int(horizon or env.horizon), env.rewards, settings, env)

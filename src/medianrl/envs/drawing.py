@@ -17,7 +17,7 @@ _MOST_BARS = 20
 
 
 def picture_of(stepper: "InNumPy", states: Floats) -> "Image":
-    """Of the first episode in `states[row, episode]`."""
+    """A picture of the first episode in `states[row, episode]`."""
     from PIL import Image, ImageDraw  # only here, since every run imports this module
 
     env, image = stepper.env, Image.new("RGB", SIZE, "white")
@@ -35,7 +35,7 @@ def picture_of(stepper: "InNumPy", states: Floats) -> "Image":
 
 
 def draw_cart(canvas: Any, x: float, lean: float, pole_length: float, track_limit: float) -> None:
-    """`lean` is the pole's angle from upright, towards the right."""
+    """A cart with its pole. `lean` is the pole's angle from upright, towards the right."""
     metre, ground = SIZE[0] / (2 * track_limit + 1), SIZE[1] / 2 + 20
     centre, half_track = SIZE[0] / 2 + x * metre, track_limit * metre
     canvas.line([SIZE[0] / 2 - half_track, ground, SIZE[0] / 2 + half_track, ground], _PALE, 3)
@@ -68,7 +68,7 @@ def _draw_grid(canvas: Any, present: float, count: int) -> None:
 
 
 def _draw_bars(canvas: Any, values: Floats) -> None:
-    """A bar and a figure for each. The scale is squashed, so that any value fits: 1 fills half of a side."""
+    """A bar and a number for each value. The scale is squashed, so that any value fits: 1 fills half of a side."""
     pitch, zero, side = min(SIZE[1] / len(values), 48), 0.6 * SIZE[0], 0.38 * SIZE[0]
     top = (SIZE[1] - pitch * len(values)) / 2
     for index, value in enumerate(values):

@@ -1,4 +1,4 @@
-"""A tabular Markov decision process, and its exact answers by dynamic programming."""
+"""Tabular Markov decision processes: their exact returns by dynamic programming, and their JSON files."""
 
 import json
 from collections import Counter
@@ -83,9 +83,9 @@ class TabularMDP:
             visits.append(self.gamma * (visits[-1] @ moves))
         values, gradient = np.zeros(len(policy)), np.zeros(policy.shape)
         for visited in reversed(visits):
-            worth = self._action_values(values)
-            values = (policy * worth).sum(axis=1)
-            gradient += visited[:, None] * policy * (worth - values[:, None])
+            action_values = self._action_values(values)
+            values = (policy * action_values).sum(axis=1)
+            gradient += visited[:, None] * policy * (action_values - values[:, None])
         return gradient.ravel()
 
     def optimal_return(self) -> float:
@@ -149,6 +149,7 @@ def _probabilities(name: str, given: Any, shape: tuple[int, ...]) -> Floats:
 
 
 def _refuse(name: str, array: Floats, faulty: Any, complaint: str) -> None:
+    """Raise InputError for the first entry that is `faulty`, if any is. `complaint` is formatted with its value."""
     if faulty.any():
         place = np.unravel_index(faulty.argmax(), array.shape)
         raise InputError(f"{name}{''.join(f'[{index}]' for index in place)} {complaint.format(array[place])}")

@@ -1,4 +1,7 @@
-"""Calling a compiled environment's functions from Python, in NumPy or compiled. Arrays are [row, episode]."""
+"""Stepping a compiled environment from Python, in NumPy or compiled, and explaining why its code fails.
+
+Arrays are indexed by [row, episode].
+"""
 
 import linecache
 import re
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 
 _RESET, _OBSERVE, _STEP = range(3)
 _LIBRARIES = tuple(Path(file).parent for file in (np.__file__, numba.__file__, Path(__file__).parent))
-_GENERAL = "docs/compiled.md lists what a compiled environment may use"
+_GENERAL_ADVICE = "docs/compiled.md lists what a compiled environment may use"
 _ADVICE = {
     "truth value": "write np.where for if; &, | and ~ for and, or and not; np.minimum and np.maximum for min and max",
     "Python scalars": "write np.sin for math.sin and so on, and leave out float() and int()",
@@ -37,7 +40,7 @@ _ADVICE = {
 
 
 class _Values(np.ndarray[Any, Any]):
-    """As on lanes, `x += 1` makes a new value and leaves the old one to whoever holds it."""
+    """An array on which `x += 1` makes a new array and leaves the old one unchanged, as on lanes."""
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __imod__ = __ipow__ = __ifloordiv__ = lambda *_: NotImplemented
 
@@ -47,7 +50,7 @@ def _rows(array: Floats) -> tuple[Any, ...]:
 
 
 class InNumPy:
-    """In float64. Refuses results of a wrong shape or type."""
+    """Runs the environment's functions in NumPy, in float64. Refuses results of a wrong shape or type."""
 
     def __init__(self, env: "CompiledEnv", constants: Any) -> None:
         self.env, self.constants = env, constants
@@ -71,7 +74,7 @@ class InNumPy:
             with np.errstate(all="ignore"):
                 result = getattr(self.env, name)(*arguments)
         except Exception as error:
-            raise fails_on_arrays(name, error) from error
+            raise _fails_in_numpy(name, error) from error
         if not isinstance(result, tuple) or not result:
             found = "an empty one" if isinstance(result, tuple) else type(result).__name__.replace("_Values", "ndarray")
             raise InputError(f"env: {name} must return a tuple such as (x, y) or (x,), not {found}")
@@ -92,7 +95,7 @@ def _stack(name: str, values: tuple[Any, ...], count: int) -> Floats:
 
 
 class OnLanes:
-    """In float32, as training runs them. The functions must have passed `InNumPy`, which vouches for their sizes."""
+    """Runs the functions compiled, in float32. They must have passed `InNumPy`, which checks sizes."""
 
     def __init__(self, env: "CompiledEnv", constants: Any) -> None:
         self.env, self.constants, functions = env, constants, (env.reset, env.observe, env.step)
@@ -145,25 +148,26 @@ def _compile(
     return kernel(run_one, mark)
 
 
-def fails_on_arrays(name: str, error: Exception) -> InputError:
+def _fails_in_numpy(name: str, error: Exception) -> InputError:
+    """The error for a function that raises in NumPy, with its line and advice for the usual mistakes."""
     places = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
-    advice = next((advice for sign, advice in _ADVICE.items() if re.search(sign, str(error))), _GENERAL)
+    advice = next((advice for sign, advice in _ADVICE.items() if re.search(sign, str(error))), _GENERAL_ADVICE)
     return InputError(f"env: {name} fails{_where(reversed(places))} ({cause(error).partition('. ')[0]}); {advice}")
 
 
 def not_compilable(error: Exception) -> InputError:
-    """From Numba's innermost complaint."""
+    """The error for a function that Numba refuses, with its line and Numba's innermost complaint."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     places = [(file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', text)]
     found = re.findall(r">>> (.*)|(Untyped global name.*|Unknown attribute.*|Use of unsupported.*|Cannot .*)", text)
     call, other = found[-1] if found else ("", cause(error))
     complaint = f"{call} is not supported" if call else other.partition(" from '")[0].replace("Module(<", "")
     complaint = re.sub(r"Lanes\[16 x float32\]", "values", complaint)[:200]
-    return InputError(f"env: cannot be compiled{_where(places)} ({complaint}); {_GENERAL}")
+    return InputError(f"env: cannot be compiled{_where(places)} ({complaint}); {_GENERAL_ADVICE}")
 
 
 def _where(places: Iterable[tuple[str, int]]) -> str:
-    """The first place in the user's code."""
+    """The words " at file:line" for the first place that is in the user's code, if any is."""
     for file, line in places:
         if not any(Path(file).absolute().resolve().is_relative_to(library.resolve()) for library in _LIBRARIES):
             code = linecache.getline(file, line).strip()

@@ -20,16 +20,17 @@ from medianrl.envs.mdp import TabularMDP
 
 
 class Tables(NamedTuple):
+    """An MDP as flat arrays. The probabilities are cumulative within each row."""
+
     start: Singles
     transitions: Singles
-    """Like `start`, cumulative within each row."""
     rewards: Singles
     actions: int
 
 
 @inlined
-def _draw(cumulative: Singles, row: Lanes, states: int, draw: Lanes) -> Lanes:
-    """How many of the row's entries are at most `draw`, by bisection. The last is 1, and never is."""
+def _sample(cumulative: Singles, row: Lanes, states: int, draw: Lanes) -> Lanes:
+    """Sample a state by inverting one row's cumulative distribution at a uniform `draw`, by bisection."""
     passed, span = 0.0 * draw, states
     while span > 1:
         half = span // 2
@@ -39,12 +40,12 @@ def _draw(cumulative: Singles, row: Lanes, states: int, draw: Lanes) -> Lanes:
 
 
 def reset(tables: Tables, noise: Noise) -> Rows:
-    return (_draw(tables.start, 0, len(tables.start), uniform(noise, 0)),)
+    return (_sample(tables.start, 0, len(tables.start), uniform(noise, 0)),)
 
 
 def step(state: Rows, action: Rows, tables: Tables, noise: Noise) -> tuple[Rows, Lanes, Lanes]:
     row = state[0] * tables.actions + action[0]
-    return (_draw(tables.transitions, row, len(tables.start), uniform(noise, 0)),), lookup(tables.rewards, row), 0.0
+    return (_sample(tables.transitions, row, len(tables.start), uniform(noise, 0)),), lookup(tables.rewards, row), 0.0
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,13 @@ from typing import Any
 from medianrl.core.spaces import ActionSpace, Layout
 
 DEFAULT_HORIZON = 10_000
-"""For an environment that declares no time limit."""
+"""The horizon of an environment that declares no time limit."""
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """An environment's spaces and limits. Subclasses add the means to play it."""
+
     observations: Layout
     actions: ActionSpace
     horizon: int
