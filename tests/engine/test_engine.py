@@ -121,7 +121,7 @@ def test_noise_has_the_right_laws_and_no_correlation():
 
 def test_a_kernel_takes_no_liberties_from_whoever_compiled_a_helper_first():
     """Numba shares its code for ** between callers. With fastmath it reorders the products, and so rounds otherwise."""
-    assert numba.njit(fastmath=True)(lambda x, n: x**n)(np.float32(2), np.int16(3)) == 8
+    assert numba.njit(fastmath={"reassoc"})(lambda x, n: x**n)(np.float32(2), np.int16(3)) == 8
     power = numba.njit(lambda x, n: x**n)
     assert power(np.float32(2), np.int16(3)) == 8
     products = re.findall(r"= fmul (\w+)", power.inspect_llvm(power.signatures[0]))
