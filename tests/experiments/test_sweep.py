@@ -15,7 +15,7 @@ from medianrl.core import source_files
 from medianrl.experiments.design import read_design
 from medianrl.experiments.keys import CellKeys
 from medianrl.experiments.trials import check_cell
-from medianrl.transport.parcel import Packer
+from medianrl.transport.portable import FileCache
 
 TINY = {"hidden": [], "rounds": 3, "episodes": 4, "evaluation_episodes": 5, "seeds": 2, "workers": 1}
 PLUG_INS = """
@@ -66,7 +66,7 @@ def write_sweep(grid, **options):
 
 def key(**options):
     design = read_design(None, {"hidden": [], "byzantine": 2} | options)
-    return CellKeys(design.asked)(check_cell(design.options({}), Packer()))[0]
+    return CellKeys(design.asked)(check_cell(design.options({}), FileCache()))[0]
 
 
 def interrupt(run):

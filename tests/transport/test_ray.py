@@ -118,11 +118,11 @@ def test_the_pool_asks_for_more_cpus_than_there_are_and_uses_them_when_they_come
         return sum(actor["State"] == "PENDING_CREATION" for actor in ray._private.state.actors().values())
 
     handler = signal.getsignal(signal.SIGTERM)
-    with closing(ray.RayPool(cluster.address, None, lambda: nullcontext(lambda _: os.getpid()))) as pool:
+    with closing(ray_pool.RayPool(cluster.address, None, lambda: nullcontext(lambda _: os.getpid()))) as pool:
         assert signal.getsignal(signal.SIGTERM) == handler  # Ray's own handler would cut a clean-up short
 
         def workers():
-            return {pid for _, pid in pool.answers(range(pool.size))}
+            return set(pool.map(range(pool.size), ray_pool.raise_failure))
 
         tools.wait_until(lambda: len(workers()) == waiting() == 2)  # an autoscaler acts on those that wait
         third = cluster.add_node(num_cpus=1, object_store_memory=80_000_000)
@@ -179,7 +179,7 @@ def test_a_node_with_another_version_is_refused(cluster, monkeypatch):
 def test_a_run_survives_a_worker_and_a_node_within_the_callers_connection(cluster, caplog):
     def workers_of(node):
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
-        return [child for child in raylet.children() if "ray::Worker" in child.cmdline()[0]]
+        return [child for child in raylet.children() if "ray::RayResponder" in child.cmdline()[0]]
 
     def strike(result):
         if result.round == 3:

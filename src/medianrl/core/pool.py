@@ -1,176 +1,179 @@
-"""A process that answers calls, for work that holds the GIL or may crash.
+"""The scheduler that hands items of work to workers, for agents' episodes and for the runs of a sweep."""
 
-It is started afresh and never imports the user's script, so that needs no `__main__` guard; lambdas and closures travel
-by value. It ends when its input does, even if the parent was killed: a call in progress gets SystemExit, and `atexit`
-functions run. What is to last from call to call is kept in a module's variables.
-"""
-
-import _thread
-import os
-import pickle
 import queue
-import signal
-import subprocess
-import sys
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor, Future
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import IO, Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
-import cloudpickle
+from medianrl.core.worker import Worker, WorkerError, WorkerLost
 
-from medianrl.core.errors import InputError, cause
-
-Result = TypeVar("Result")
-_GRACE_SECONDS = 5
-IN_POOL = "MEDIANRL_POOL"
-"""Set in a sweep's workers and in those on Ray."""
 Item = TypeVar("Item")
-# Results held per thread. The threads wait for each other after so many.
+Result = TypeVar("Result")
+OnFailure = Callable[[Item, WorkerError], Result]
+"""Gives the result of an item that failed, or raises. It runs in the calling thread."""
+
+ITEMS_PER_WORKER = 8
+"""How many items may be waiting, running or finished but not yet taken, for each worker."""
+# Work that is over by then is not worth starting processes for.
+_START_DELAY_SECONDS = 0.3
+# The results that `shared_out` holds per thread. The threads wait for each other after so many.
 _BATCH = 32
 
 
-def refuse_nesting() -> None:
-    """A script that is its own plug-in would start workers in every worker, without end."""
-    if IN_POOL in os.environ:
-        raise InputError('importing your module starts more workers; put that under if __name__ == "__main__"')
+class LocalWorker(NamedTuple):
+    """The calling thread as a worker. It does the work until another worker is up."""
+
+    apply: Callable[[Any], Any]
+    close: Callable[[], None]
+    warn: Callable[[Exception], None]
+    """Gets the first error of a worker that cannot start."""
 
 
-class CallFailed(RuntimeError):
-    """The function raised, and the process lives on. The message is the cause."""
+@dataclass
+class _Work:
+    index: int
+    item: Any
+    finished: "queue.SimpleQueue[_Work]"
+    attempts: int = 0
+    result: Any = None
+    error: BaseException | None = None
+
+    def outcome(self, on_failure: OnFailure[Any, Any]) -> Any:
+        if isinstance(self.error, WorkerError):
+            return on_failure(self.item, self.error)
+        if self.error:
+            raise self.error
+        return self.result
 
 
-class Process:
-    """Starts on its first call, and again on the call after a crash. One thread calls; any may interrupt."""
+class Pool:
+    """Up to `size` workers, which start when there is work for them. A thread for each feeds it from one queue.
 
-    def __init__(self, variables: Mapping[str, str] = {}) -> None:
-        """`variables` are defaults for its environment."""
-        self._variables, self._interrupted = variables, False
-        self._child: subprocess.Popen[bytes] | None = None
+    A lost worker is replaced, and its item fails once `attempts` workers have died on it. A worker that cannot start
+    fails an item with that error, and tries again. With `local`, one that has never been up is left out instead.
+    """
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Raises CallFailed, or ChildProcessError if the process ended."""
-        question, child = cloudpickle.dumps((function, arguments)), self._child or self._start()
-        assert child.stdin
-        assert child.stdout
+    def __init__(
+        self, new_worker: Callable[[], Worker], size: int, attempts: int = 1, local: LocalWorker | None = None
+    ) -> None:
+        self._new_worker, self.size, self._attempts, self._local = new_worker, size, attempts, local
+        self.workers: list[Worker] = []
+        self._threads: list[threading.Thread] = []
+        self._waiting = queue.SimpleQueue[_Work | None]()
+        self._closed, self._any_started, self._warned = threading.Event(), threading.Event(), threading.Lock()
+
+    def map(self, items: Iterable[Item], on_failure: OnFailure[Item, Result]) -> Iterator[Result]:
+        """The items' results, in order."""
+        return (result for _, result in self._results(items, on_failure, ordered=True))
+
+    def as_completed(self, items: Iterable[Item], on_failure: OnFailure[Item, Result]) -> Iterator[tuple[int, Result]]:
+        """Each item's index and result, as they come."""
+        return self._results(items, on_failure, ordered=False)
+
+    def _results(self, items: Iterable[Any], on_failure: OnFailure[Any, Any], ordered: bool) -> Iterator[Any]:
+        source, finished, held = enumerate(items), queue.SimpleQueue[_Work](), dict[int, _Work]()
+        submitted = taken = 0
+        while True:
+            for index, item in islice(source, ITEMS_PER_WORKER * max(self.size, 1) - (submitted - taken)):
+                self._waiting.put(_Work(index, item, finished))
+                submitted += 1
+            if taken == submitted:
+                return
+            self._grow(submitted - taken - len(held))
+            if taken in held:
+                work, taken = held.pop(taken), taken + 1
+                yield work.index, work.outcome(on_failure)
+            else:
+                self._work_locally(finished)
+                with suppress(queue.Empty):  # `size` may have grown meanwhile
+                    work = finished.get(timeout=1)
+                    held[work.index if ordered else taken] = work
+
+    def _grow(self, unfinished: int) -> None:
+        if self._local and unfinished == 1:  # the calling thread would only wait
+            return
+        while len(self.workers) < min(self.size, unfinished):
+            self.workers.append(worker := self._new_worker())
+            self._threads.append(threading.Thread(target=self._feed, args=[worker], name="medianrl-pool", daemon=True))
+            self._threads[-1].start()
+
+    def _work_locally(self, finished: queue.SimpleQueue[_Work]) -> None:
+        """Work in the calling thread, until there is a result or a worker is up."""
+        if self._local and self._any_started.is_set():  # working here would hold the GIL, and starve the workers
+            self._local.close()
+        with suppress(queue.Empty):
+            while self._local and finished.empty() and not self._any_started.is_set():
+                if work := self._waiting.get_nowait():
+                    work.result = self._local.apply(work.item)
+                    work.finished.put(work)
+
+    def _feed(self, worker: Worker) -> None:
+        with closing(worker):
+            if self._local and not self._take_over(worker, self._local):
+                return
+            while not self._closed.is_set():
+                error = _start(worker)  # with no item in hand, since a cluster may never have room for it
+                if not (work := self._waiting.get()) or self._closed.is_set():
+                    return
+                work.error = error or self._attempt(worker, work)
+                if not error and isinstance(work.error, WorkerLost) and work.attempts < self._attempts:
+                    self._waiting.put(work)
+                else:
+                    work.finished.put(work)
+
+    def _take_over(self, worker: Worker, local: LocalWorker) -> bool:
+        """Start a worker in place of the calling thread, and say whether it is up."""
+        if self._closed.wait(_START_DELAY_SECONDS):
+            return False
+        if not (error := _start(worker)):
+            self._any_started.set()
+        elif not self._closed.is_set() and self._warned.acquire(blocking=False):
+            local.warn(error)
+        return worker.is_up
+
+    def _attempt(self, worker: Worker, work: _Work) -> BaseException | None:
         try:
-            _send(question, child.stdin)
-            answer = pickle.load(child.stdout)
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            raise ChildProcessError(_ending(self._reap())) from None
-        failure, result = pickle.loads(answer)
-        if failure:
-            raise CallFailed(failure)
-        return cast(Result, result)
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**self._variables, **os.environ, "PYTHONPATH": os.pathsep.join(each or "." for each in sys.path)},
-            start_new_session=True,  # Ctrl-C is for the parent
-        )
-        if self._interrupted:
-            self.interrupt()
-        return self._child
-
-    def interrupt(self) -> None:
-        """Make the process end, without waiting for it. The call in progress and all later ones fail."""
-        self._interrupted = True
-        if child := self._child:
-            _hang_up(child)
+            if work.attempts:  # this worker may have gone with the same node, which must not use up an attempt
+                worker.request("ping")
+            work.attempts += 1
+            work.result = worker.request("apply", work.item)
+        except WorkerLost as error:
+            return WorkerLost(f"its {worker.kind} died {work.attempts} times: {error}") if work.attempts > 1 else error
+        except BaseException as error:
+            return error
+        return None
 
     def close(self) -> None:
-        self._interrupted = True
-        self._reap()
-
-    def _reap(self) -> int:
-        child, self._child = self._child, None
-        if not child:
-            return 0
-        _hang_up(child)
-        with child, suppress(subprocess.TimeoutExpired):
-            try:
-                child.wait(_GRACE_SECONDS)
-            finally:
-                child.kill()
-        return child.returncode
+        """Stop all work, and wait for the workers to end."""
+        self._closed.set()
+        for worker in self.workers:
+            self._waiting.put(None)
+            worker.interrupt()
+        if self._local:
+            self._local.close()
+        for thread in filter(threading.Thread.is_alive, self._threads):
+            thread.join()
 
 
-def _hang_up(child: subprocess.Popen[bytes]) -> None:
-    assert child.stdin
-    with suppress(OSError):
-        child.stdin.close()
-
-
-def _ending(status: int) -> str:
-    if status >= 0:
-        return f"its process ended with status {status}"
-    return f"its process was ended by signal {-status} ({signal.strsignal(-status)})"
-
-
-def _send(message: bytes, stream: IO[bytes]) -> None:
-    """Pickled twice, so that a message that cannot be loaded leaves the stream in step."""
-    stream.write(pickle.dumps(message))
-    stream.flush()
-
-
-def _answer(question: bytes) -> bytes:
+def _start(worker: Worker) -> Exception | None:
     try:
-        function, arguments = pickle.loads(question)
-        return cast(bytes, cloudpickle.dumps((None, function(*arguments))))
+        if not worker.is_up:
+            worker.start()
     except Exception as error:
-        return pickle.dumps((cause(error), None))
-
-
-def _serve() -> None:
-    source, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # what a function prints must not pass for an answer
-    questions, orphaned = queue.SimpleQueue[bytes](), threading.Event()
-
-    def listen() -> None:
-        with suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                questions.put(pickle.load(source))
-        orphaned.set()
-        questions.put(b"")
-        _thread.interrupt_main()
-        time.sleep(_GRACE_SECONDS)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, lambda number, frame: sys.exit() if orphaned.is_set() else None)
-    threading.Thread(target=listen, daemon=True).start()
-    try:
-        with suppress(BrokenPipeError), answers:
-            while (question := questions.get()) and not orphaned.is_set():
-                _send(_answer(question), answers)
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
-if __name__ == "__main__":
-    _serve()
-
-
-def in_order(submissions: Iterable[Future[Result]], ahead: int) -> Iterator[Result]:
-    """The results of lazily submitted work, of which at most `ahead` wait at a time."""
-    running: deque[Future[Result]] = deque()
-    for future in submissions:
-        running.append(future)
-        if len(running) > ahead:
-            yield running.popleft().result()
-    while running:
-        yield running.popleft().result()
+        return error
+    return None
 
 
 def shared_out(work: Callable[[Item], Result], items: Iterable[Item], pool: Executor, helpers: int) -> Iterator[Result]:
-    """`map`, by this thread and `helpers` of the pool's. Taking part spares it the wait for a thread to wake."""
+    """A parallel `map` for short work that frees the GIL, by this thread and `helpers` of the pool's threads.
+
+    Unlike in Pool, no item waits for a thread to wake, which could take as long as the work.
+    """
     source = iter(items)
     while batch := list(islice(source, _BATCH * (helpers + 1))):
         yield from _share_batch(work, batch, pool, helpers)

@@ -16,7 +16,7 @@ _MOST_SENT = 100_000_000
 
 
 def own_digest() -> bytes:
-    """A checkout changes while its version does not."""
+    """A hash of medianrl's source. The version would not do, since a checkout changes without it."""
     sources = (path.read_text("utf-8") for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return hashlib.sha256("".join(sources).encode()).digest()
 

@@ -27,7 +27,7 @@ _log = logging.getLogger("medianrl")
 
 @contextmanager
 def exits_as_errors() -> Iterator[None]:
-    """An environment's `sys.exit` is a failure like any other. That of a signal's handler still ends the run."""
+    """Turn an environment's `sys.exit` into an error. An exit from a signal's handler still ends the run."""
     try:
         yield
     except SystemExit as ending:
@@ -58,7 +58,7 @@ def _own(value: Any) -> Any:
 
 
 def close_env(env: Any) -> None:
-    """One that fails to close neither keeps the others open nor loses the run."""
+    """Close an environment. A failure is only logged, so that the others close and the run is kept."""
     try:
         with exits_as_errors():
             env.close()
@@ -121,7 +121,7 @@ class GymTask(Task):
 
 
 def portable(spec: EnvSpec) -> EnvSpec:
-    """A worker process has another `__main__`, so it needs the script's class itself and not its name."""
+    """The spec with the script's classes in place of their names, since a worker process has another `__main__`."""
     names = (name for name in ("entry_point", "vector_entry_point") if str(getattr(spec, name)).startswith("__main__:"))
     with suppress(AttributeError):  # reported if this one is ever made
         return replace(spec, **{name: load_env_creator(getattr(spec, name)) for name in names})  # type: ignore[arg-type]
@@ -136,8 +136,9 @@ def gym_task(
     single_instances: int,
     workers: int | None,
 ) -> GymTask:
-    """Makes an instance for each set of arguments, to read its spaces, and never steps or resets it.
+    """The task of a registered environment or a factory.
 
+    It makes an instance for each set of arguments, to read its spaces, and never steps or resets it.
     With `single_instances`, it makes that many and keeps them. They mostly wait on the outside world, so each gets a
     thread unless `workers` is 1. Otherwise it makes at least two, to see that each is new.
     """
@@ -192,7 +193,10 @@ def _inspect(env: Any) -> tuple[tuple[Any, ...], int]:
 def _own_vector(
     spec: EnvSpec, horizon: int, arguments: Sequence[Mapping[str, Any]], spaces: tuple[Any, ...]
 ) -> Callable[..., Any] | None:
-    """Sound if it takes the same arguments, has the same spaces, skips no wrapper and says how it resets."""
+    """A factory for the environment's own vector version, if that can stand in for it.
+
+    The vector version must take the same arguments, have the same spaces, skip no wrapper and say how it resets.
+    """
     if not spec.vector_entry_point or spec.additional_wrappers:
         return None
     limit = {"max_episode_steps": horizon} if spec.max_episode_steps else {}

@@ -34,7 +34,7 @@ class CellKeys:
         options = {name: value for name, value in cell.resolved if name not in idle} | cell.contents | self._scoring
         basis = dict(self._shared)
         for name, value in options.items():
-            pickler = _HashingPickler(stream := io.BytesIO(), cell.parcel.registered)
+            pickler = _HashingPickler(stream := io.BytesIO(), cell.portable.registered)
             pickler.dump(value)
             basis[f"the option {name}"] = _digest(stream.getvalue())
             if pickler.sourceless:

@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from medianrl.core import machine
 from medianrl.core.errors import AgentFailure
 from medianrl.core.files import claim_folder, write_png, write_whole
 from medianrl.experiments.design import read_design
-from medianrl.experiments.executors import in_processes
+from medianrl.experiments.executors import run_trials
 from medianrl.experiments.results import DONE, Outcome
 from medianrl.experiments.statistics import interquartile_mean
 from medianrl.experiments.trials import CheckedCell, Trial, check_cell
 from medianrl.options.commands import EVALUATION_EPISODES, Reproduction
 from medianrl.options.schema import Options
-from medianrl.transport.parcel import Packer
+from medianrl.transport.portable import FileCache
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,7 +90,7 @@ def plan_reproduction(asked: Reproduction) -> list[CheckedCell]:
     grid = {"aggregator": AGGREGATORS, "attack": ATTACKS}
     tasks = (task for env, task in TASKS.items() if asked.env in ("both", env))
     designs = (read_design(None, {**FEDERATION, **task, "grid": grid}) for task in tasks)
-    return [check_cell(design.options(cell), Packer()) for design in designs for cell in design.cells()]
+    return [check_cell(design.options(cell), FileCache()) for design in designs for cell in design.cells()]
 
 
 def open_results(asked: Reproduction) -> Path | None:
@@ -106,9 +105,9 @@ def run_reproduction(
 ) -> Reproduced:
     seeds = range(asked.seed, asked.seed + asked.seeds)
     trials, outcomes = [Trial.of(cell, seed, EVALUATION_EPISODES) for cell in cells for seed in seeds], {}
-    with closing(in_processes(trials, asked.workers or machine.cores())) as finished:
+    with closing(run_trials(trials, asked.workers)) as finished:
         for index, outcome in finished:
-            options, outcomes[index] = trials[index].parcel.options, outcome
+            options, outcomes[index] = trials[index].portable.options, outcome
             if outcome.status != DONE:
                 raise AgentFailure(f"{', '.join(_case(options))}, seed {options.seed}: {outcome.cause}")
             if folder:
@@ -118,7 +117,7 @@ def run_reproduction(
 
     reproduced = Reproduced({}, {cell.resolved.env: cell.resolved for cell in cells})
     for index, trial in enumerate(trials):
-        reproduced.cases.setdefault(_case(trial.parcel.options), []).append(outcomes[index])
+        reproduced.cases.setdefault(_case(trial.portable.options), []).append(outcomes[index])
     if folder:
         write_whole(folder / "tables.md", reproduced.tables().encode())
         write_png(folder / "figure.png", reproduced.plot())

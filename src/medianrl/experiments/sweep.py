@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from medianrl import __version__
 from medianrl.core import machine
 from medianrl.core.errors import NotApplicable
-from medianrl.core.pool import refuse_nesting
 from medianrl.core.signals import exit_on_sigterm
+from medianrl.core.worker import refuse_nesting
 from medianrl.experiments.design import Design, as_label, options_set, prefixing_errors, read_design
-from medianrl.experiments.executors import in_processes, on_ray
+from medianrl.experiments.executors import run_trials
 from medianrl.experiments.folder import open_writer
 from medianrl.experiments.keys import CellKeys
 from medianrl.experiments.results import Axis, Cell, Label, Outcome, Sweep, cell_name
@@ -21,7 +21,7 @@ from medianrl.experiments.trials import CheckedCell, Trial, check_cell
 from medianrl.options.schema import Options, foreign_options
 from medianrl.training.plan import refuse_idle
 from medianrl.training.watch import check_callback
-from medianrl.transport.parcel import Packer
+from medianrl.transport.portable import FileCache
 from medianrl.transport.ray import check_address
 
 
@@ -78,7 +78,7 @@ def run_sweep(
             Trial.of(runnable[key], seed, asked.evaluation_episodes, asked.greedy, cores_each) for key, seed in runs
         ]
         on_start(found, len(runs))
-        finished = on_ray(trials, asked.ray, asked.workers) if asked.ray else in_processes(trials, workers)
+        finished = run_trials(trials, asked.workers, asked.ray)
         try:
             with closing(finished):
                 for done, (index, outcome) in enumerate(finished, 1):
@@ -95,7 +95,7 @@ def run_sweep(
 
 def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
     """All cells, and the runnable ones by key. Cells with the same key share their runs."""
-    cells, key_of, pack = [], CellKeys(design.asked), Packer()
+    cells, key_of, files = [], CellKeys(design.asked), FileCache()
     runnable: dict[str, CheckedCell] = {}
     in_use: set[str] = set()
     for levels in design.cells():
@@ -103,7 +103,7 @@ def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
         with prefixing_errors(cell_name(labels)):
             options = design.options(levels)
             try:
-                checked = check_cell(options, pack)
+                checked = check_cell(options, files)
             except NotApplicable as reason:
                 cells.append(Cell(labels, _recorded(options), "", str(reason)))
                 continue

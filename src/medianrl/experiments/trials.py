@@ -13,13 +13,13 @@ from medianrl.options.schema import Options
 from medianrl.training.loop import start_plan
 from medianrl.training.plan import idle_options, make_plan
 from medianrl.training.run import Run
-from medianrl.transport.parcel import Packer, Parcel
+from medianrl.transport.portable import FileCache, PortableOptions, portable_options
 
 
 class CheckedCell(NamedTuple):
     """A cell whose options passed their checks, packed for a worker."""
 
-    parcel: Parcel
+    portable: PortableOptions
     resolved: Options
     contents: dict[str, Any]
     """For each option that may name a file: what was read from it."""
@@ -29,16 +29,16 @@ class CheckedCell(NamedTuple):
 class Trial(NamedTuple):
     """All that a worker needs for one run."""
 
-    parcel: Parcel
+    portable: PortableOptions
     evaluation_episodes: int
     greedy: bool
 
     @classmethod
     def of(cls, cell: CheckedCell, seed: int, episodes: int, greedy: bool = False, workers: int = 1) -> "Trial":
-        return cls(cell.parcel.with_options(seed=seed, workers=workers), episodes, greedy)
+        return cls(cell.portable.with_options(seed=seed, workers=workers), episodes, greedy)
 
 
-def check_cell(options: Options, pack: Packer) -> CheckedCell:
+def check_cell(options: Options, files: FileCache) -> CheckedCell:
     """Plan a cell's run without starting it. Raises NotApplicable, or another InputError."""
     try:
         with make_plan(options.model_copy(update={"workers": 1})) as plan:
@@ -49,7 +49,9 @@ def check_cell(options: Options, pack: Packer) -> CheckedCell:
     _check_liars(plan.options)
     if options.init is not None:
         contents["init"] = plan.policy.architecture, plan.policy.params, plan.policy.scaling
-    return CheckedCell(pack(options, plan.task), plan.options, contents, idle_options(options, plan.task))
+    return CheckedCell(
+        portable_options(options, plan.task, files), plan.options, contents, idle_options(options, plan.task)
+    )
 
 
 def _check_liars(options: Options) -> None:
@@ -76,7 +78,7 @@ def _without_attackers(run: Run) -> Run:
 def run_trial(trial: Trial) -> Outcome:
     """Train and evaluate one run, in a worker. No file is written, and a failure is an outcome too."""
     try:
-        with make_plan(trial.parcel.unpack()) as plan:
+        with make_plan(trial.portable.restore()) as plan:
             run = start_plan(plan)
         if run.stopped == "interrupted":
             return Outcome(FAILED, cause="KeyboardInterrupt")

@@ -17,16 +17,17 @@ from medianrl.options.schema import Options
 from medianrl.storage.policy_file import read_layers
 
 
-class Parcel(NamedTuple):
+class PortableOptions(NamedTuple):
     options: Options
     """With the contents of any file in place of its name."""
     registered: dict[str, Any]
     """Gymnasium environments that a fresh process would not know."""
 
-    def with_options(self, **changes: Any) -> "Parcel":
+    def with_options(self, **changes: Any) -> "PortableOptions":
         return self._replace(options=self.options.model_copy(update=changes))
 
-    def unpack(self) -> Options:
+    def restore(self) -> Options:
+        """The options, for a worker. This registers their environments there."""
         if self.registered:
             import gymnasium  # slow to import
 
@@ -39,27 +40,29 @@ class Parcel(NamedTuple):
 _shared = lru_cache(maxsize=32)(cloudpickle.loads)
 
 
-class Packer:
-    """It reads each file once, and its parcels share the contents."""
+class FileCache:
+    """Readers that read each file once, so that the options of a sweep's cells share its contents."""
 
     def __init__(self) -> None:
-        self._read_env, self._read_layers = cache(find_env), cache(read_layers)
+        self.env, self.layers = cache(find_env), cache(read_layers)
 
-    def __call__(self, options: Options, task: Task) -> Parcel:
-        parcel = Parcel(options, {} if isinstance(task, CompiledTask) else _registered())
-        if isinstance(task, TabularTask) and isinstance(options.env, str | os.PathLike):
-            parcel = parcel.with_options(env=self._read_env(os.fspath(options.env)))
-        if isinstance(init := options.init, str | os.PathLike):
-            parcel = parcel.with_options(init=self._read_layers(Path(init)))
-        elif hasattr(init, "policy"):
-            parcel = parcel.with_options(init=init.policy)
-        for name, value in [*options, ("env", parcel.registered)]:
-            try:
-                if name != "init" and not isinstance(value, str | int | float | None):
-                    cloudpickle.dumps(value)
-            except Exception as error:  # whatever pickling the user's objects raises
-                raise InputError(f"{name}: cannot be sent to a worker process: {cause(error)}") from None
-        return parcel
+
+def portable_options(options: Options, task: Task, files: FileCache) -> PortableOptions:
+    """Raises InputError, naming the option, if one cannot be pickled."""
+    portable = PortableOptions(options, {} if isinstance(task, CompiledTask) else _registered())
+    if isinstance(task, TabularTask) and isinstance(options.env, str | os.PathLike):
+        portable = portable.with_options(env=files.env(os.fspath(options.env)))
+    if isinstance(init := options.init, str | os.PathLike):
+        portable = portable.with_options(init=files.layers(Path(init)))
+    elif hasattr(init, "policy"):
+        portable = portable.with_options(init=init.policy)
+    for name, value in [*options, ("env", portable.registered)]:
+        try:
+            if name != "init" and not isinstance(value, str | int | float | None):
+                cloudpickle.dumps(value)
+        except Exception as error:  # whatever pickling the user's objects raises
+            raise InputError(f"{name}: cannot be sent to a worker process: {cause(error)}") from None
+    return portable
 
 
 def _registered() -> dict[str, Any]:
