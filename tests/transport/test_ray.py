@@ -80,6 +80,11 @@ def write_walk():
     Path("stride.py").write_text("STRIDE = 0.5")
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
 def assert_same(run, local):
     assert run.params.tobytes() == local.params.tobytes()
     assert np.any(run.params)
@@ -153,6 +158,28 @@ here, there = (medianrl.train(env=env, rounds=3, workers=1, ray=ray) for ray in 
 print(here.params.tobytes() == there.params.tobytes(), there.params.any())
 """)
     assert subprocess.check_output([sys.executable, "script.py"], text=True).split() == ["True", "True"]
+
+
+def test_ray_client_works_also_with_a_connection_of_the_callers_thread(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    Path("script.py").write_text(f"""
+import medianrl, ray
+
+def bits(**options):
+    return medianrl.train(rounds=2, workers=1, **options).params.tobytes()
+
+first = bits(ray="ray://127.0.0.1:{port}")
+with ray.init("ray://127.0.0.1:{port}", allow_multiple=True):
+    print(first == bits(ray="auto") == bits())
+""")
+    words = f"-m ray.util.client.server --address {cluster.address} --host 127.0.0.1 --port {port} --mode legacy"
+    with subprocess.Popen([sys.executable, *words.split()]) as server:
+        try:
+            tools.wait_until(lambda: is_listening(port))
+            assert subprocess.check_output([sys.executable, "script.py"], text=True).split() == ["True"]
+        finally:
+            server.kill()
 
 
 def test_a_sweep_matches_a_local_one_and_a_crash_fails_alone(cluster, monkeypatch):

@@ -148,8 +148,10 @@ class _RayWorker(Worker):
         self._pool, self._interrupted = pool, Future[None]()
         self._actor: Any = None
         self._is_on_a_node = False
+        self._client = pool.ray.util.client.ray.get_context()
 
     def start(self) -> None:
+        self._pool.ray.util.client.ray.set_context(self._client)  # Ray Client may have a connection for each thread
         for _ in range(_ATTEMPTS):
             try:
                 return self._start_actor()
