@@ -25,12 +25,12 @@ def flood(root, messages, rounds):
             pool.submit(medianrl.join, address, credentials=keys / f"agent-{agent}", seed=0, patience=60)
         with Puppet(address, keys / "agent-3") as puppet:
             for call_id, call in puppet.calls():
-                if call.startswith(wire.GRADIENT):
+                if call.startswith(wire.TRAINING):
                     memory.append(psutil.Process(server.pid).memory_info().rss)
                     for message in junk(rng, call_id, messages // rounds - 1):
                         puppet.send(message)
                         sent += len(message)
-                puppet.send(wire.frame(call_id, wire.GRADIENT + rng.bytes(100)))  # the right id, on no report
+                puppet.send(wire.frame(call_id, wire.REPORT + rng.bytes(100)))  # the right id, on no report
         if server.wait(120):
             raise SystemExit("the server failed")
     run = medianrl.load_run(root / "run")

@@ -19,7 +19,7 @@ def round_seconds(hidden, round_trip):
         wait_until(lambda: is_listening(address))
         with Relay(address, round_trip / 2) as relay, Puppet(relay.address, keys / "agent-0") as puppet:
             for call_id, call in puppet.calls():
-                puppet.send(wire.frame(call_id, constant_report(call) if call.startswith(wire.GRADIENT) else b""))
+                puppet.send(wire.frame(call_id, constant_report(call) if call.startswith(wire.TRAINING) else b""))
         return np.median(np.diff(server.result().metrics["seconds"]))
 
 

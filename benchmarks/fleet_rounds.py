@@ -35,7 +35,7 @@ class Idler:
         pass
 
     def answer(self, call):
-        return constant_report(call, gradient=self._gradient) if call.startswith(wire.GRADIENT) else wire.RESULT
+        return constant_report(call, gradient=self._gradient) if call.startswith(wire.TRAINING) else wire.RESULT
 
 
 def crowd(address, keys, first, step, agents):

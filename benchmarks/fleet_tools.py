@@ -12,13 +12,13 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from medianrl.core.spaces import Discrete, Layout
-from medianrl.models.mlp import Architecture
+from medianrl.models.mlp import MLP
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.certificates import load_identity
 from medianrl.transport.grpc.client import open_channel
 from medianrl.transport.grpc.wire import Hello
 
-CARTPOLE = Hello.of(Architecture(Layout.vector(4), (), Discrete(2))).encode()
+CARTPOLE = Hello.of(MLP(Layout.vector(4), (), Discrete(2))).encode()
 
 
 def free_address():
@@ -98,14 +98,12 @@ def junk(rng, call_id, count):
         yield (noise, wire.frame(call_id, b"")[:-1], wire.frame(call_id + 1 + index, noise))[index % 3]
 
 
-def constant_report(call, value=0.0, **changes):
-    """The answer to a call for CartPole, without an episode."""
-    round, _, measuring, numbers = wire.decode_request(call, wire.GRADIENT)
+def constant_report(call, value=0.0, steps=0, **changes):
+    """The answer to a call for CartPole under the default recipe, without an episode. None leaves a field out."""
+    round, _, numbers = wire.decode_request(call, wire.TRAINING)
     report = {"round": round, "gradient": np.full(len(numbers) - 8, value), "mean_return": 1.0}
-    if measuring:
-        report |= {"observation_mean": np.zeros(4), "observation_variance": np.ones(4)}
-    steps = changes.pop("steps", 0)
-    return wire.encode_report(report | changes, steps)
+    report |= {"observation_mean": np.zeros(4), "observation_variance": np.ones(4)} | changes
+    return wire.encode_report(report, [name for name in list(report)[1:] if report[name] is not None], steps)
 
 
 class Relay:

@@ -79,7 +79,7 @@ def check_certificates(variant, lie, trials):
     """The true return of a two-state policy, and its certified bound in each trial, with 4 of 10 evaluators lying."""
     mdp = medianrl.TabularMDP([0.5, 0.5], [[[0.9, 0.1], [0.1, 0.9]]] * 2, [[0.1, 0], [0, 1]], gamma=1, horizon=3)
     run = medianrl.train(env=mdp, rounds=1, workers=1)
-    run = replace(run, policy=medianrl.Policy(run.policy.architecture, np.array([0.0, 1, 0, 1])))
+    run = replace(run, policy=medianrl.Policy(run.policy.model, np.array([0.0, 1, 0, 1])))
     with patched(CERTIFICATE_VARIANTS[variant]):
         bounds = [run.certify(seed=seed, delta=DELTA, byzantine=4, lie=lie).bound for seed in range(trials)]
     return mdp.exact_return(run.params), np.array(bounds)

@@ -1,6 +1,5 @@
 """Behaviour that needs a new process."""
 
-import ast
 import os
 import subprocess
 import sys
@@ -24,14 +23,14 @@ ENV = CompiledEnv(reset, step, Discrete(2), 10)
 PLAY_EDITED_ENV = """
 import edited, numpy as np
 from medianrl.sampling.compiled import rollout_kernel
-from playing import architecture_for, play
-episodes, _ = play(edited.ENV, architecture_for(edited.ENV), np.zeros(4), [1])
+from playing import model_for, play
+episodes, _ = play(edited.ENV, model_for(edited.ENV), np.zeros(4), [1])
 print(episodes[0].rewards.tolist(), len(rollout_kernel(edited.ENV).stats.cache_hits))
 """
 
 
 def python(code, folder, **variables):
-    paths = os.pathsep.join([str(folder), str(Path(__file__).parent / "support")])
+    paths = os.pathsep.join(map(str, [folder, Path(__file__).parent / "support", Path(medianrl.__file__).parents[1]]))
     environment = os.environ | {"PYTHONPATH": paths} | variables
     return subprocess.run(
         [sys.executable, "-B", "-c", code], env=environment, cwd=folder, text=True, stdout=subprocess.PIPE, check=True
@@ -66,12 +65,3 @@ def test_help_does_not_import_the_engine(tmp_path):
     modules = "medianrl.cli.main, medianrl.cli.runs, medianrl.cli.fleet, medianrl.cli.experiments"
     code = f"import sys, {modules}; print({{'numba', 'numpy', 'matplotlib'}} & set(sys.modules))"
     assert python(code, tmp_path) == "set()"
-
-
-def test_the_server_imports_no_simulation():
-    package = Path(medianrl.__file__).parent
-    for path in [*package.glob("server/*.py"), *package.glob("aggregators/*.py")]:
-        imported = [node.module for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
-        assert not [
-            name for name in imported if name.startswith(("medianrl.attacks", "medianrl.federation", "medianrl.cli"))
-        ]

@@ -8,6 +8,7 @@ import numpy as np
 from medianrl.core.arrays import State
 from medianrl.core.errors import AgentFailure
 from medianrl.core.messages import Request
+from medianrl.learners.reinforce import report_fields
 from medianrl.storage.options_file import gather_options
 from medianrl.training.plan import make_plan
 
@@ -28,9 +29,10 @@ def policy_gradient(policy: Any, /, **options: Any) -> Estimate:
     # The gradient is that of the tensors as they are given, so there is none of a warm start's rescaling.
     fixed = {"agents": 1, "init": policy, "max_kl": 0}
     asked = gather_options(None, {"workers": 1, **options, **fixed}).with_direct(options)
-    with make_plan(asked) as plan, closing(plan.open_simulator()) as simulator:
-        request = Request(1, plan.policy.params, plan.policy.scaling, range(asked.episodes))
-        learnt = plan.learner.experience(simulator, request, np.arange(1))
-    if learnt.failures:
-        raise AgentFailure(f"the environment failed: {learnt.failures[0]}")
-    return Estimate(plan.policy.architecture.tensors(learnt.gradients[0]), float(learnt.returns[0]))
+    with make_plan(asked) as plan, closing(plan.simulate()) as transport:
+        model, params, scaling = plan.policy.model, plan.policy.params, plan.policy.scaling
+        request = Request(1, params, scaling, range(asked.episodes), report_fields(model, measuring=False))
+        (reports, failures, _), _ = transport.ask(request, np.arange(1), {})
+    if failures:
+        raise AgentFailure(f"the environment failed: {failures[0]}")
+    return Estimate(model.tensors(reports[0]["gradient"]), reports[0]["mean_return"])

@@ -14,9 +14,9 @@ import medianrl
 from medianrl.aggregators.rule import Context
 from medianrl.aggregators.rules import build_rule
 from medianrl.algorithms.defence import admit
-from medianrl.algorithms.ensemble import draw_members
 from medianrl.core.errors import InputError
 from medianrl.core.messages import Request
+from medianrl.models.ensemble import Ensemble
 from medianrl.models.model import Policy
 from medianrl.options.schema import Options
 from medianrl.training.plan import make_plan
@@ -47,12 +47,13 @@ class Recorder(gymnasium.Env):
 def test_the_servers_correction_matches_finite_differences(actions, per_step):
     episodes, rng = [], np.random.default_rng(0)
     options = {"algorithm": "byzpg", "hidden": (5,), "horizon": 12, "estimator": "reinforce", "gamma": 1}
+    options["importance"] = "step" if per_step else "episode"
     with make_plan(Options(env=lambda: Recorder(actions, episodes), **options)) as plan:
-        shape = plan.policy.architecture
+        shape = plan.policy.model
         earlier = rng.normal(0, 0.3, shape.size)
         now = earlier + rng.normal(0, 0.05, shape.size)
-        request = Request(1, now, plan.policy.scaling, range(130))  # two groups
-        correction, mean_weight, steps = plan.server_sampler(request, earlier, per_step)
+        request = Request(1, now, plan.policy.scaling, range(130), {})  # two groups
+        correction, mean_weight, steps = plan.algorithm.correction(request, earlier)
     episodes = [list(map(np.array, zip(*episode, strict=True))) for episode in episodes[-130:]]
 
     def log_chance(params, seen, taken):
@@ -77,10 +78,10 @@ def test_the_servers_correction_matches_finite_differences(actions, per_step):
 
 
 def test_the_correction_estimates_the_exact_change_of_gradient():
-    options = Options(env="two-state", algorithm="fedpg-br", estimator="gpomdp", gamma=0.9)
+    options = Options(env="two-state", algorithm="fedpg-br", estimator="gpomdp", gamma=0.9, importance="episode")
     earlier, now = np.array([0.3, -0.2, 0.1, 0.4]), np.array([0.0, 0.3, -0.6, 0.9])
     with make_plan(options) as plan:
-        correction, *_ = plan.server_sampler(Request(1, now, plan.policy.scaling, range(400_000)), earlier, False)
+        correction, *_ = plan.algorithm.correction(Request(1, now, plan.policy.scaling, range(400_000), {}), earlier)
         change = plan.task.mdp.exact_gradient(now) - plan.task.mdp.exact_gradient(earlier)
     assert abs(change).max() > 0.05
     assert_allclose(correction, change, atol=0.005)
@@ -91,7 +92,8 @@ def test_the_servers_steps_follow_the_published_recursion(algorithm, mean_steps)
     """With g(x) = -x sampled exactly, either correction makes every step an exact gradient step."""
     options = Options(algorithm=algorithm, hidden=(), optimizer="sgd", step_size=0.1, agents=3)
     with make_plan(options) as plan:
-        server = replace(plan.server, sample=lambda request, earlier, per_step: (earlier - request.params, 1.0, 7))
+        server = plan.algorithm
+        server.correction = lambda request, earlier: (earlier - request.params, 1.0, 7)
         counts = []
         for round in range(1, 301):
             state = server.start(np.ones(10), plan.policy.scaling)._replace(round=round)
@@ -122,7 +124,8 @@ def test_fedpg_br_ends_a_round_when_the_mean_weight_strays(options, weight, per_
 
     options = Options(algorithm="fedpg-br", hidden=(), optimizer="sgd", step_size=0.1, agents=3, seed=3, **options)
     with make_plan(options) as plan:
-        server = replace(plan.server, sample=sample)
+        server = plan.algorithm
+        server.learner.correction = lambda request, earlier, per_step, sampler: sample(request, earlier, per_step)
         state = server.start(np.ones(10), plan.policy.scaling)
         report = {"round": 1, "gradient": -state.params, "mean_return": 0.0}
         update = server.update(state, admit(dict.fromkeys(range(3), report), server.request(state), 3))
@@ -170,14 +173,14 @@ def test_a_rival_resumes_to_the_same_bits(algorithm, tmp_path):
 def test_attackers_reach_only_their_own_groups():
     options = {"algorithm": "ensemble", "agents": 10, "rounds": 3, "aggregator": "mean"}
     clean, attacked = (medianrl.train(**options, byzantine=count).params.reshape(5, -1) for count in (0, 1))
-    spoilt = draw_members(Options(**options))[-1]
+    spoilt = make_plan(Options(**options)).algorithm.members[-1]
     assert [member for member in range(5) if (clean[member] != attacked[member]).any()] == [spoilt]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "CartPoleSwingUp-v0", "gymnasium:CartPole-v1"])
 def test_an_ensemble_votes(env):
     run = medianrl.train(env=env, algorithm="ensemble", rounds=2, episodes=2, horizon=30, step_size=0.1)
-    member = run.policy.architecture.member
+    member = run.policy.model.member
     seen = np.random.default_rng(0).normal(size=(50, member.observations.size))
     votes = np.array([Policy(member, params).act(seen, greedy=True) for params in run.params.reshape(5, -1)])
     assert (votes != votes[0]).any()
@@ -188,7 +191,7 @@ def test_an_ensemble_votes(env):
 
 def test_an_ensemble_of_copies_plays_like_one_policy():
     run = medianrl.train(rounds=5)
-    copies = Policy(replace(run.policy.architecture, members=3), np.tile(run.params, 3), run.policy.scaling)
+    copies = Policy(Ensemble.of(run.policy.model, 3), np.tile(run.params, 3), run.policy.scaling)
     assert_array_equal(replace(run, policy=copies).evaluate(200, greedy=True), run.evaluate(200, greedy=True))
 
 

@@ -31,7 +31,7 @@ def test_one_agents_scaling_is_that_of_what_it_saw():
 def test_rounds_are_pooled_like_their_samples(rounds, seed):
     samples, moments = np.random.default_rng(seed).normal(np.arange(rounds)[:, None, None], 2, (rounds, 9, 3)), {}
     for own in samples:
-        moments = add_round(moments, np.array([[own.mean(axis=0), own.var(axis=0)]]))
+        moments = add_round(moments, own.mean(axis=0)[None], own.var(axis=0)[None])
     np.testing.assert_allclose(scaling_from(moments), [samples.mean(axis=(0, 1)), samples.std(axis=(0, 1))])
 
 
@@ -59,7 +59,7 @@ def test_the_scaling_is_saved_with_the_policy(cli):
     policy = medianrl.load_policy("run/policy.safetensors")
     observations = np.random.default_rng(0).normal([1000, 0, 5], [10, 1e-3, 0], (200, 3)).astype(np.float32)
     inputs = ((observations - run.policy.scaling[0]) / run.policy.scaling[1]).clip(-1.5, 1.5)
-    expected = (1 + 2 * outputs(run.policy.architecture, run.params, inputs)).clip(-1, 3)
+    expected = (1 + 2 * outputs(run.policy.model, run.params, inputs)).clip(-1, 3)
     assert 0 < np.isin(expected, (-1, 3)).mean() < 1
     np.testing.assert_allclose(policy.act(observations, greedy=True), expected, atol=1e-3)
     np.testing.assert_array_equal(policy.act(observations, greedy=True), run.policy.act(observations, greedy=True))
@@ -76,7 +76,7 @@ def test_the_scaling_is_saved_with_the_policy(cli):
 )
 def test_where_scaling_is_on(options, scaled):
     policy = medianrl.train(**TINY, **options).policy
-    assert (policy.scaling != policy.architecture.no_scaling()).any() == scaled
+    assert (policy.scaling != policy.model.no_scaling()).any() == scaled
 
 
 def test_many_groups_of_episodes_give_the_moments_of_all():

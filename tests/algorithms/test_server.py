@@ -6,7 +6,7 @@ from medianrl.core.messages import Request
 from medianrl.options.schema import Options
 from medianrl.training.plan import make_plan
 
-REQUEST = Request(4, np.zeros(3), np.ones((2, 1)), range(32))
+REQUEST = Request(4, np.zeros(3), np.ones((2, 1)), range(32), {"gradient": (3,), "mean_return": ()})
 
 
 def report(gradient=(1, 2, 3), **fields):
@@ -14,7 +14,9 @@ def report(gradient=(1, 2, 3), **fields):
 
 
 def step(messages, **options):
-    server = make_plan(Options(**{"optimizer": "sgd", "step_size": 1.0, "scale_observations": False} | options)).server
+    server = make_plan(
+        Options(**{"optimizer": "sgd", "step_size": 1.0, "scale_observations": False} | options)
+    ).algorithm
     state, figures, *_ = server.update(server.start(np.zeros(3), REQUEST.scaling), admit(messages, REQUEST, 10))
     return state.params, figures
 
@@ -41,7 +43,7 @@ def step(messages, **options):
 def test_only_the_bad_report_is_dropped(message, reason):
     admitted = admit({0: report(), 1: message, 2: report((4, 5, 6)), 99: report()}, REQUEST, 3)
     assert admitted.dropped == {1: reason}
-    np.testing.assert_array_equal(admitted.gradients, [[1, 2, 3], [4, 5, 6]])
+    np.testing.assert_array_equal(admitted.values["gradient"], [[1, 2, 3], [4, 5, 6]])
 
 
 def test_arrival_order_changes_no_bit():
@@ -82,7 +84,7 @@ def test_optimizers_match_their_closed_form(optimizer, momentum):
     gradients = np.random.default_rng(0).normal(size=(6, 3))
     server = make_plan(
         Options(agents=1, step_size=0.1, schedule="constant", optimizer=optimizer, scale_observations=False)
-    ).server
+    ).algorithm
     state, expected = server.start(np.zeros(3), REQUEST.scaling), np.zeros(3)
     for count, gradient in enumerate(gradients, 1):
         state, *_ = server.update(state, admit({0: report(gradient)}, REQUEST, 1))

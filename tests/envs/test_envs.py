@@ -3,7 +3,7 @@ from dataclasses import replace
 import gymnasium
 import numpy as np
 import pytest
-from playing import architecture_for, outputs, play
+from playing import model_for, outputs, play
 from scipy import stats
 
 from medianrl.envs.cartpole import CARTPOLE
@@ -15,11 +15,11 @@ DRIFTER = np.array([0, 0, 0, 0, 0, 10, 0, 2, 0, 0.5])
 
 @pytest.mark.parametrize(("params", "ending"), [(BALANCER, "time"), (DRIFTER, "track"), (-BALANCER, "angle")])
 def test_cartpole_steps_like_gymnasium(params, ending):
-    architecture, reference = architecture_for(CARTPOLE), gymnasium.make("CartPole-v1")
-    episodes, _ = play(CARTPOLE, architecture, params, [8], greedy=True)
+    model, reference = model_for(CARTPOLE), gymnasium.make("CartPole-v1")
+    episodes, _ = play(CARTPOLE, model, params, [8], greedy=True)
     for observations, rewards in episodes:
         reference.reset(seed=0)
-        for time, action in enumerate(outputs(architecture, params, observations).argmax(axis=1)):
+        for time, action in enumerate(outputs(model, params, observations).argmax(axis=1)):
             reference.unwrapped.state = observations[time]
             following, reward, terminated, truncated, _ = reference.step(action)
             assert reward == rewards[time]
@@ -30,7 +30,7 @@ def test_cartpole_steps_like_gymnasium(params, ending):
 
 
 def starts(env):
-    episodes, _ = play(replace(env, horizon=1), architecture_for(env), np.zeros(architecture_for(env).size), [100] * 50)
+    episodes, _ = play(replace(env, horizon=1), model_for(env), np.zeros(model_for(env).size), [100] * 50)
     return np.array([episode.observations[0] for episode in episodes])
 
 
@@ -56,11 +56,11 @@ def test_swingup_starts_hanging():
 @pytest.mark.parametrize(("weights", "leaves"), [([-9, -9, 0, 0, -0.5], False), ([3, 1, 0, 0, 0], True)])
 def test_swingup_follows_lagrange(weights, leaves):
     """The equations of a uniform rod on a cart, solved for the accelerations as a linear system."""
-    architecture, params = architecture_for(SWINGUP), np.array([*weights, 0.0, 0.0])
-    episodes, _ = play(SWINGUP, architecture, params, [3], greedy=True)
+    model, params = model_for(SWINGUP), np.array([*weights, 0.0, 0.0])
+    episodes, _ = play(SWINGUP, model, params, [3], greedy=True)
     rod, both, length = 0.5, 1.0, 0.6
     for observations, rewards in episodes:
-        forces = 10 * np.clip(outputs(architecture, params, observations)[:, 0], -1, 1)
+        forces = 10 * np.clip(outputs(model, params, observations)[:, 0], -1, 1)
         assert np.abs(forces).max() == 10
         for time, (state, force) in enumerate(zip(swingup_state(observations), forces, strict=True)):
             _, speed, angle, spin = state

@@ -13,7 +13,7 @@ import medianrl
 from medianrl import InputError, TabularMDP
 from medianrl.envs.mdp import encode_mdp, read_mdp
 from medianrl.envs.tabular import MDPS, tabular_task
-from medianrl.models.mlp import Architecture
+from medianrl.models.mlp import MLP
 from medianrl.theory import Problem
 from medianrl.theory.constants import Published, Sharp
 
@@ -105,7 +105,7 @@ def test_compiled_episodes_have_the_right_distribution(states):
     labels = np.arange(states * 3).reshape(states, 3)  # a reward tells the state and the action
     mdp, params = TabularMDP(odds[0], odds[1:].reshape(states, 3, states), labels, 1, 2), rng.random(states * 3)
     env = tabular_task(mdp, [{}], None, None).env
-    episodes, _ = play(env, Architecture(env.observations, (), env.actions, biased=False), params, [100] * 100)
+    episodes, _ = play(env, MLP(env.observations, (), env.actions, biased=False), params, [100] * 100)
 
     counts = Counter(tuple(episode.rewards) for episode in episodes)
     chances = {tuple(rewards): chance for chance, rewards, _ in every_episode(mdp, params) if chance}

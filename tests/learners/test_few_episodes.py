@@ -33,12 +33,12 @@ class Weather(gymnasium.Env):
 def gradients(rounds, **options):
     """Of the uniform policy's two biases."""
     with make_plan(Options(env=Weather, hidden=(), horizon=5, momentum=0, workers=1, **options)) as plan:
-        simulator, state, rows = plan.open_simulator(), {}, []
+        transport, state, rows = plan.simulate(), {}, []
         for round in range(1, rounds + 1):
-            request = Request(round, plan.policy.params, plan.policy.scaling, range(8))
-            answers, state = plan.learner.report(simulator, request, np.arange(10), state)
+            request = Request(round, plan.policy.params, plan.policy.scaling, range(8), plan.algorithm.fields)
+            answers, state = transport.ask(request, np.arange(10), state)
             rows.append([report["gradient"][-1] for report in answers.reports.values()])
-        simulator.close()
+        transport.close()
     return np.ravel(rows[rounds // 2 :])
 
 

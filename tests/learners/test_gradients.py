@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from playing import architecture_for, estimator, outputs, play
+from playing import estimator, model_for, outputs, play
 from scipy import special, stats
 
 from medianrl.core.spaces import Box, Discrete
@@ -58,15 +58,12 @@ def textbook_weights(rewards, name, gamma, baseline, step_bonus):
 def check_gradients(actions, hidden, counts, seed=0, **weighing):
     weighing = {"name": "gpomdp", "gamma": 0.9, "baseline": False, "step_bonus": 0.0} | weighing
     env, rng = probe(actions), np.random.default_rng(seed)
-    architecture = architecture_for(env, hidden)
-    params = rng.normal(0, 0.4, architecture.size)
-    episodes, gradients = play(env, architecture, params, counts, estimator(**weighing))
+    model = model_for(env, hidden)
+    params = rng.normal(0, 0.4, model.size)
+    episodes, gradients = play(env, model, params, counts, estimator(**weighing))
     # The same episodes without bounds give the raw actions away.
     unbounded = Box((-np.inf,) * actions.size, (np.inf,) * actions.size) if isinstance(actions, Box) else actions
-    raw = [
-        play(probe(unbounded, k), replace(architecture, actions=unbounded), params, counts)[0]
-        for k in range(actions.size)
-    ]
+    raw = [play(probe(unbounded, k), replace(model, actions=unbounded), params, counts)[0] for k in range(actions.size)]
 
     for gradient, own in zip(gradients, np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1]), strict=True):
         observations = np.vstack([episodes[k].observations for k in own])
@@ -82,8 +79,8 @@ def check_gradients(actions, hidden, counts, seed=0, **weighing):
         slopes = [
             weights
             @ (
-                log_probability(architecture, params + h, observations, taken)
-                - log_probability(architecture, params - h, observations, taken)
+                log_probability(model, params + h, observations, taken)
+                - log_probability(model, params - h, observations, taken)
             )
             / 2e-5
             for h in 1e-5 * directions
@@ -93,10 +90,10 @@ def check_gradients(actions, hidden, counts, seed=0, **weighing):
         )
 
 
-def log_probability(architecture, params, observations, actions):
-    out = outputs(architecture, params, observations)
-    if isinstance(architecture.actions, Box):
-        return stats.norm.logpdf(actions, out, np.exp(architecture.tensors(params)["log_std"])).sum(axis=1)
+def log_probability(model, params, observations, actions):
+    out = outputs(model, params, observations)
+    if isinstance(model.actions, Box):
+        return stats.norm.logpdf(actions, out, np.exp(model.tensors(params)["log_std"])).sum(axis=1)
     return np.take_along_axis(special.log_softmax(out, axis=1), actions.astype(int), axis=1)[:, 0]
 
 
@@ -128,24 +125,24 @@ def test_any_shape(hidden, counts, name, gamma, seed):
 
 def test_an_agent_is_unaffected_by_who_shares_its_block():
     env = probe(Discrete(3))
-    architecture = architecture_for(env, (9,))
-    params = np.random.default_rng(0).normal(size=architecture.size)
-    first, second = (play(env, architecture, params, [others, 50])[1][1] for others in (3, 41))
+    model = model_for(env, (9,))
+    params = np.random.default_rng(0).normal(size=model.size)
+    first, second = (play(env, model, params, [others, 50])[1][1] for others in (3, 41))
     assert first.tobytes() == second.tobytes()
 
 
 def test_equal_episodes_give_no_gradient():
     """Standardising must not blow rounding errors up into a signal."""
     env = probe(Box((1.0, 0.0, 0.0), (1.0, 1.0, 1.0)), hazard=0.0, horizon=500)
-    architecture = architecture_for(env)
-    _, gradients = play(env, architecture, np.zeros(architecture.size), [7, 100], estimator("standardised", 0.99, True))
+    model = model_for(env)
+    _, gradients = play(env, model, np.zeros(model.size), [7, 100], estimator("standardised", 0.99, True))
     assert not gradients.any()
 
 
 def test_actions_follow_the_policy():
     def rewards(actions, params):
         env = probe(actions, hazard=0.0)
-        return np.concatenate([episode.rewards for episode in play(env, architecture_for(env), params, [100] * 4)[0]])
+        return np.concatenate([episode.rewards for episode in play(env, model_for(env), params, [100] * 4)[0]])
 
     odds = np.array([0.1, 0.6, 0.25, 0.05])
     counts = np.bincount(rewards(Discrete(4), np.r_[np.zeros(12), np.log(odds) + 50]).astype(int))

@@ -75,7 +75,7 @@ def test_resume_needs_no_init_and_sets_the_exploration_once(tmp_path):
     options = TINY | {"env": lambda: Recording(SEEN, BOX, []), "init": LAYERS, "exploration": 0.5, "rounds": 4}
     medianrl.train(**options, out=tmp_path, callback=lambda result: result.round == 2)
     resumed, unbroken = medianrl.resume(tmp_path, env=options["env"], workers=1), medianrl.train(**options)
-    assert resumed.policy.architecture == unbroken.policy.architecture
+    assert resumed.policy.model == unbroken.policy.model
     assert resumed.params.tobytes() == unbroken.params.tobytes()
 
 
@@ -167,7 +167,7 @@ def test_a_softmaxs_step_stays_within_max_kl():
 
     def note(result):
         shift, deviation = result.policy.scaling
-        logits = outputs(result.policy.architecture, result.policy.params, (seen - shift) / deviation)
+        logits = outputs(result.policy.model, result.policy.params, (seen - shift) / deviation)
         chances.append(special.softmax(logits, axis=1))
 
     options = TINY | {"rounds": 4, "episodes": 50, "schedule": "constant", "step_size": 1, "max_kl": 0.01}

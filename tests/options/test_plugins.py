@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import medianrl
-from medianrl.options.schema import foreign_options
+from medianrl.algorithms.catalogue import foreign_options
 from medianrl.storage.options_file import encode_options, gather_options, load_options
 
 MINE = """

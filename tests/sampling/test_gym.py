@@ -33,14 +33,14 @@ def random_policy(observations, actions, **options):
     """With the scaling that a few rounds learn."""
     run = medianrl.train(env=lambda: Recording(observations, actions, []), **TINY, hidden=(5,), **options)
     params = np.random.default_rng(0).normal(0, 0.4, len(run.params))
-    return medianrl.Policy(run.policy.architecture, params, run.policy.scaling)
+    return medianrl.Policy(run.policy.model, params, run.policy.scaling)
 
 
 def log_probability(policy, params, inputs, actions, space):
-    out = outputs(policy.architecture, params, inputs)
+    out = outputs(policy.model, params, inputs)
     if isinstance(space, spaces.Box):
         centre, unit = (space.high + space.low) / 2, (space.high - space.low) / 2
-        deviation = unit * np.exp(policy.architecture.tensors(params)["log_std"])
+        deviation = unit * np.exp(policy.model.tensors(params)["log_std"])
         return stats.norm.logpdf(actions, centre + unit * out, deviation).sum(axis=1)
     counts = np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n)
     choices, heads = (actions - space.start).reshape(len(out), -1), np.split(out, counts.cumsum()[:-1], axis=1)
@@ -60,9 +60,9 @@ def test_the_gradient_matches_finite_differences(space):
     log, policy = [], random_policy(NESTED, space, observation_clip=1.2)
     if isinstance(space, spaces.Box):  # narrow enough that no action is clipped
         params = policy.params.copy()
-        tensors = policy.architecture.tensors(params)
+        tensors = policy.model.tensors(params)
         tensors["log_std"][:], tensors["layer1.weight"][:], tensors["layer1.bias"][:] = (-2, -2.5), 0.1, 0.05
-        policy = medianrl.Policy(policy.architecture, params, policy.scaling)
+        policy = medianrl.Policy(policy.model, params, policy.scaling)
     rows, _ = reports(env=lambda: Recording(NESTED, space, log), init=policy, agents=1, episodes=37, **PLAIN)
 
     steps = [step for episode in log for step in episode]

@@ -13,7 +13,7 @@ from scipy import stats
 
 import medianrl
 from medianrl.envs.gym_inspection import read_spaces
-from medianrl.models.mlp import Architecture
+from medianrl.models.mlp import MLP
 from medianrl.storage.onnx_file import export_onnx
 
 VECTOR = spaces.Box(-9, 9, (3,))
@@ -29,9 +29,9 @@ HALF_OPEN = spaces.Box(np.float32([-np.inf, 0, 2, 3]), np.float32([np.inf, np.in
 
 def random_policy(seen, actions, hidden=(5, 4), **settings):
     layout, actions = read_spaces(SimpleNamespace(observation_space=seen, action_space=actions))
-    architecture, rng = Architecture(layout, hidden, actions, **settings), np.random.default_rng(0)
-    scaling = rng.uniform(0.5, 3, (2, layout.size)) if architecture.scaled else None
-    return medianrl.Policy(architecture, rng.normal(0, 1, architecture.size), scaling)
+    model, rng = MLP(layout, hidden, actions, **settings), np.random.default_rng(0)
+    scaling = rng.uniform(0.5, 3, (2, layout.size)) if model.scaled else None
+    return medianrl.Policy(model, rng.normal(0, 1, model.size), scaling)
 
 
 def run_onnx(policy, folder, observations):
@@ -40,7 +40,7 @@ def run_onnx(policy, folder, observations):
     session = onnxruntime.InferenceSession(file)
     feed = {
         port.name: np.asarray(part.within(observations), np.int64 if part.counts else np.float32)
-        for port, part in zip(session.get_inputs(), policy.architecture.observations.parts, strict=True)
+        for port, part in zip(session.get_inputs(), policy.model.observations.parts, strict=True)
     }
     return [*feed], dict(zip([port.name for port in session.get_outputs()], session.run(None, feed), strict=True))
 
@@ -104,7 +104,7 @@ def test_probabilities_are_those_of_sampled_actions(tmp_path):
 def test_mean_and_deviation_are_those_of_sampled_actions(tmp_path):
     box, observations = spaces.Box(-100, 300, (2,)), np.ones((5000, 3))
     policy = random_policy(VECTOR, box)
-    policy = medianrl.Policy(policy.architecture, np.append(policy.params[:-2] / 10, [-3, -4]))
+    policy = medianrl.Policy(policy.model, np.append(policy.params[:-2] / 10, [-3, -4]))
     policy.rng = np.random.default_rng(0)
     found = run_onnx(policy, tmp_path, observations)[1]
     assert stats.kstest((policy.act(observations) - found["mean"]) / found["deviation"], "norm").pvalue.min() > 1e-3

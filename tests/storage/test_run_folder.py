@@ -45,7 +45,7 @@ def test_a_folder_holds_the_whole_run(trained):
 def test_the_stored_options_repeat_the_run(tmp_path):
     run = medianrl.train(preset="swingup", rounds=3, byzantine=2, attack={"name": "gaussian", "scale": 2}, out=tmp_path)
     np.testing.assert_array_equal(medianrl.train(tmp_path / "options.toml").params, run.params)
-    assert medianrl.load_policy(tmp_path).architecture == run.policy.architecture
+    assert medianrl.load_policy(tmp_path).model == run.policy.model
 
 
 def test_nothing_is_overwritten(trained, tmp_path):

@@ -18,7 +18,7 @@ from medianrl.options.schema import Options
 from medianrl.theory import Problem, published, safe_step
 from medianrl.theory.constants import Sharp
 from medianrl.training.plan import make_plan
-from medianrl.transport.base import LocalFederation
+from medianrl.transport.base import LocalTransport
 
 TWO_STATE = Problem(reward_bound=1, gamma=0.9, horizon=3, dimension=4)
 RISING_SUM = 1 + 2 * 0.9 + 3 * 0.9**2
@@ -116,13 +116,13 @@ def test_the_looks_share_out_delta():
 
 
 def test_each_look_plays_fresh_episodes(monkeypatch):
-    asked, ask = [], LocalFederation.ask
+    asked, ask = [], LocalTransport.ask
 
-    def spy(federation, request, state):
+    def spy(transport, request, *rest):
         asked.append((request.round, request.episodes))
-        return ask(federation, request, state)
+        return ask(transport, request, *rest)
 
-    monkeypatch.setattr(LocalFederation, "ask", spy)
+    monkeypatch.setattr(LocalTransport, "ask", spy)
     two_state(episodes=1, budget=15)
     assert asked == [(1, range(1)), (1, range(1, 3)), (1, range(3, 7)), (1, range(7, 15))]
 
@@ -275,7 +275,7 @@ def test_cartpole_runs_and_says_what_a_step_would_cost(cli):
     assert (status, result["stopped"], result["step_size"]) == (0, "budget", 0)
     assert 1e8 < result["episodes_needed"] < 1e10
     assert result["gradient_bound"] == result["gradient_norm"] + result["epsilon"]
-    assert medianrl.load_policy("run").architecture.clip == 1
+    assert medianrl.load_policy("run").model.clip == 1
 
 
 @pytest.mark.parametrize(
@@ -284,7 +284,7 @@ def test_cartpole_runs_and_says_what_a_step_would_cost(cli):
 )
 def test_the_feature_bound_counts_numbers_categories_and_the_bias(options, square):
     with make_plan(Options(algorithm="certified", **options)) as plan:
-        assert plan.server.constants.problem.feature_bound**2 == pytest.approx(square)
+        assert plan.algorithm.constants.problem.feature_bound**2 == pytest.approx(square)
 
 
 def test_gradients_see_the_clipped_observations():

@@ -14,7 +14,7 @@ from medianrl.theory.held_out import Panel, lower_bounds
 
 
 def with_params(run, params):
-    return replace(run, policy=medianrl.Policy(run.policy.architecture, np.array(params, float)))
+    return replace(run, policy=medianrl.Policy(run.policy.model, np.array(params, float)))
 
 
 @pytest.fixture(scope="module")

@@ -116,11 +116,11 @@ def test_act_matches_numpy(trained):
     observations = np.random.default_rng(0).normal(size=(2500, 5))
     shift, deviation = trained.policy.scaling
     scaled = ((observations[:, :4] - shift) / deviation).clip(-10, 10)
-    logits = outputs(trained.policy.architecture, trained.params, scaled)
+    logits = outputs(trained.policy.model, trained.params, scaled)
     np.testing.assert_array_equal(trained.policy.act(observations[:, :4], greedy=True), logits.argmax(axis=1))
 
     policy = medianrl.train(preset="swingup", rounds=10, scale_observations=False).policy
-    means = outputs(policy.architecture, policy.params, observations)
+    means = outputs(policy.model, policy.params, observations)
     np.testing.assert_allclose(policy.act(observations, greedy=True), means.clip(-1, 1), atol=1e-5)
     space = gymnasium.spaces.Box(-1, 1, (1,))
     assert all(space.contains(policy.act(observation)) for observation in observations[:50])

@@ -86,7 +86,7 @@ def test_only_gradients_and_figures_leave_an_agent(rig, monkeypatch):
     rig.join(0, stay=True)
     for episodes in (1, 200):
         run = rig.serve(agents=1, episodes=episodes)
-    assert sizes == {1, 33 + 8 * (len(run.params) + 2 * 4)}
+    assert sizes == {1, 17 + 8 * (len(run.params) + 1 + 2 * 4)}
 
 
 class Unreachable(gymnasium.Env):

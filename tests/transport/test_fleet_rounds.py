@@ -31,7 +31,7 @@ def play(puppet, answer=tools.constant_report):
     """Answer every call until the run ends."""
     with puppet:
         for call_id, call in puppet.calls():
-            puppet.send(wire.frame(call_id, answer(call) if call.startswith(wire.GRADIENT) else b""))
+            puppet.send(wire.frame(call_id, answer(call) if call.startswith(wire.TRAINING) else b""))
 
 
 def test_a_late_report_is_never_used_and_its_agent_counts_again(rig, caplog):
@@ -205,9 +205,9 @@ def test_a_failure_is_shown_as_plain_text(rig, caplog):
         (lambda call: tools.constant_report(call, round=99), "wrong round"),
         (lambda call: tools.constant_report(call, mean_return=np.inf), "not finite"),
         (lambda call: tools.constant_report(call, observation_variance=-np.ones(4)), "negative variance"),
-        (lambda call: tools.constant_report(call)[:-64], "wrong fields"),
+        (lambda call: tools.constant_report(call)[:-64], "wrong length"),
         (lambda call: tools.constant_report(call)[:-1], "malformed"),
-        (lambda call: tools.constant_report(call)[:41], "malformed"),
+        (lambda call: tools.constant_report(call)[:9], "malformed"),
         (lambda call: b"", "malformed"),
         (lambda call: tools.constant_report(call) + bytes(8000), "oversized"),
     ],
@@ -287,7 +287,7 @@ def test_a_repeated_answer_counts_once(rig):
     with rig.puppet(0) as puppet:
         for call_id, call in puppet.calls():
             for claimed in (1.0, 2.0):
-                puppet.send(wire.frame(call_id, tools.constant_report(b"G" + call[1:], mean_return=claimed)))
+                puppet.send(wire.frame(call_id, tools.constant_report(wire.TRAINING + call[1:], mean_return=claimed)))
     run = server.result(60)
     assert (run.metrics["return"].tolist(), run.dropped) == ([1, 1, 1], {"repeated": 2})
 

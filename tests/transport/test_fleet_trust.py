@@ -9,6 +9,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,7 +24,6 @@ from hypothesis import strategies as st
 
 import medianrl
 from medianrl import InputError
-from medianrl.core.messages import Request
 from medianrl.options.fleet import Serving
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.certificates import Authority, Identity, load_identity
@@ -259,7 +259,7 @@ def settings(shape=None, **changes):
 
 
 def call(params=(0.0,) * 10, deviation=1.0, episodes=range(1)):
-    return wire.frame(1, wire.encode_request(Request(1, params, [[0] * 4, [deviation] * 4], episodes)))
+    return wire.frame(1, wire.encode_request(1, episodes, [params, [0] * 4, [deviation] * 4]))
 
 
 def evaluation(episodes):
@@ -319,9 +319,9 @@ def test_an_agent_cannot_pose_as_the_server(rig):
         rig.join(0, patience=5).result(60)
 
 
-@given(st.sampled_from([b"", b"G", b"E", b"mRL1"]), st.binary(max_size=90))
+@given(st.sampled_from([b"", b"A", b"E", b"mRL1"]), st.binary(max_size=90))
 def test_any_bytes_decode_or_are_malformed(start, rest):
-    for decode in (wire.unframe, wire.decode_report, wire.decode_evaluation_result, wire.decode_evaluation_request):
+    for decode in (wire.unframe, partial(wire.decode_report, fields={"mean": ()}), wire.decode_evaluation_request):
         try:
             assert decode(start + rest) is not None
         except wire.Malformed:

@@ -1,14 +1,23 @@
-"""The form of an algorithm."""
+"""What every algorithm offers: its own options and defaults, and the server's `start`, `request` and `update`."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 from medianrl.aggregators.rule import Aggregate
-from medianrl.algorithms.defence import Admitted
+from medianrl.algorithms.defence import Admitted, Defence
 from medianrl.core.arrays import Floats, State
-from medianrl.core.messages import Request
+from medianrl.core.messages import Fields, Request
+from medianrl.envs.task import Task
+from medianrl.learners.base import Learner
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Model, Policy
+from medianrl.options.schema import Options
 
 
 class ServerState(NamedTuple):
+    """All that the server carries from one request to the next."""
+
     round: int
     """The round in progress, from 1."""
     params: Floats
@@ -21,6 +30,8 @@ class ServerState(NamedTuple):
 
 
 class Update(NamedTuple):
+    """The result of one look at the agents' reports."""
+
     state: ServerState
     """If its round is unchanged, the server wants another look before it steps."""
     figures: dict[str, float]
@@ -29,10 +40,54 @@ class Update(NamedTuple):
     """What the rule logged."""
 
 
-class Algorithm(Protocol):
+class Algorithm(ABC):
+    own_options: ClassVar[tuple[str, ...]]
+    """The options that only some algorithms read, and this one does."""
+    can_serve: ClassVar[bool] = False
+    takes_critic: ClassVar[bool] = False
+
+    model: MLP
+    """What each agent trains."""
+    learner: Learner
+    fields: Fields
+    """What each report must hold."""
+    defence: Defence
+    reward_bound: float | None = None
+    """What it assumes of every reward's size, for the agents to check."""
+
+    @classmethod
+    @abstractmethod
+    def with_defaults(cls, options: Options, task: Task) -> Options:
+        """Fill in its own defaults, and refuse what it cannot do. The general defaults come afterwards."""
+
+    @classmethod
+    @abstractmethod
+    def build(cls, options: Options, task: Task, model: Model) -> "Algorithm":
+        """For the model of its `first_policy`."""
+
+    @classmethod
+    def first_policy(cls, options: Options, new_policy: Callable[[], Policy]) -> Policy:
+        return new_policy()
+
+    @classmethod
+    def title(cls, options: Options, rule: str) -> str:
+        """A few words for a run's header line."""
+        return f"{options.algorithm} with {rule}"
+
+    @abstractmethod
     def start(self, params: Floats, scaling: Floats) -> ServerState: ...
 
+    @abstractmethod
     def request(self, state: ServerState) -> Request | None:
         """None once the budget is spent."""
 
+    @abstractmethod
     def update(self, state: ServerState, reports: Admitted) -> Update: ...
+
+    def withstands(self, present: int) -> int:
+        """The liars that a step on so many reports is safe against."""
+        defence = self.defence
+        return defence.tolerate if defence.stand_ins(present) else defence.liars_among(present)
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever it holds open."""

@@ -1,4 +1,4 @@
-"""Deciding which reports count. Nothing in a report is trusted."""
+"""Which reports count, and how they become one vector. Nothing in a report is trusted."""
 
 import math
 from bisect import bisect_left
@@ -13,28 +13,31 @@ from medianrl.aggregators.rule import Aggregate, Context, Rule
 from medianrl.aggregators.rules import build_rule
 from medianrl.core.arrays import Floats, Ints, State
 from medianrl.core.errors import InputError, NotApplicable
-from medianrl.core.messages import MOMENTS, Report, Request
+from medianrl.core.messages import Fields, Request
 from medianrl.options.plugins import label
 from medianrl.options.schema import Options
 
 
 class Admitted(NamedTuple):
-    """The valid reports, in the order of their `agents`."""
+    """The valid reports."""
 
     agents: Ints
-    gradients: Floats
-    returns: Floats
-    moments: Floats
-    """[report, mean or variance, number]; empty unless they were asked for."""
+    """Their senders, in order."""
+    values: dict[str, Floats]
+    """For each field, a row per report."""
     dropped: dict[int, str]
     """Why each other agent has no row."""
 
+    def only(self, chosen: Any) -> "Admitted":
+        """The reports that the mask `chosen` marks."""
+        return Admitted(self.agents[chosen], {name: rows[chosen] for name, rows in self.values.items()}, self.dropped)
+
     def median_return(self) -> float:
-        return float(middle(self.returns)) if len(self.returns) else math.nan
+        return float(middle(self.values["mean_return"])) if len(self.agents) else math.nan
 
     def reach(self, target: float, enrolled: int) -> bool:
-        """Whether the median return does, and so many agents' that no minority of all could have claimed it alone."""
-        return self.median_return() >= target and 2 * int((self.returns >= target).sum()) >= enrolled
+        """Whether the median return reaches `target`, and so many agents' do that no minority could have claimed it."""
+        return self.median_return() >= target and 2 * int((self.values["mean_return"] >= target).sum()) >= enrolled
 
 
 def middle(values: Floats) -> Any:
@@ -44,50 +47,47 @@ def middle(values: Floats) -> Any:
 
 
 def admit(messages: Mapping[int, Any], request: Request, agents: int) -> Admitted:
-    """`messages` is keyed by the sender, as the transport knows it."""
-    moments = MOMENTS if request.measuring else ()
-    shapes = {"gradient": request.params.shape[-1:]} | dict.fromkeys(moments, request.scaling.shape[1:])
-    fields = Report.__required_keys__ | shapes.keys()
-    faults = [_fault(messages.get(agent), request.round, fields, shapes) for agent in range(agents)]
-    senders = np.array([agent for agent, fault in enumerate(faults) if not fault], np.int64)
-    valid = [messages[agent] for agent in senders.tolist()]
-    gradients = np.array([report["gradient"] for report in valid], np.float64).reshape(-1, *shapes["gradient"])
-    returns = np.array([report["mean_return"] for report in valid])
-    measured = np.array([[report[name] for name in moments] for report in valid], np.float64)
-    measured = measured.reshape(len(valid), len(moments), request.scaling.shape[1])
+    """Check each agent's message against the fields that the request declares. The transport names the senders."""
+    fields, keys = request.fields, {"round", *request.fields}
+    faults = [_fault(messages.get(agent), request.round, keys, fields) for agent in range(agents)]
+    senders = [agent for agent, fault in enumerate(faults) if not fault]
+    values = {
+        name: np.array([messages[agent][name] for agent in senders], np.float64).reshape(-1, *shape)
+        for name, shape in fields.items()
+    }
+    reports = Admitted(np.array(senders, np.int64), values, {agent: why for agent, why in enumerate(faults) if why})
 
     # The numbers are checked for all reports at once, and one by one only if any is bad.
-    if not (np.isfinite(gradients).all() and np.isfinite(measured).all() and measured[:, 1:].min(initial=0) >= 0):
-        finite = np.asarray(np.isfinite(gradients).all(axis=1) & np.isfinite(measured).all(axis=(1, 2)))
-        sound = finite & (measured[:, 1:] >= 0).all(axis=(1, 2))
-        for row in np.flatnonzero(~sound):
-            faults[senders[row]] = "negative variance" if finite[row] else "not finite"
-        senders, gradients, returns, measured = senders[sound], gradients[sound], returns[sound], measured[sound]
-    return Admitted(
-        senders, gradients, returns, measured, {agent: fault for agent, fault in enumerate(faults) if fault}
-    )
+    checks = [("not finite", np.isfinite(rows)) for rows in values.values()]
+    checks += [("negative variance", rows >= 0) for name, rows in values.items() if name.endswith("variance")]
+    for reason, sound in checks:
+        for row in () if sound.all() else np.flatnonzero(~sound.reshape(len(senders), -1).all(axis=1)):
+            reports.dropped.setdefault(senders[row], reason)
+    if len(reports.dropped) + len(senders) > agents:
+        return reports.only([agent not in reports.dropped for agent in senders])
+    return reports
 
 
-def _fault(message: Any, round: int, fields: frozenset[str], shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+def _fault(message: Any, round: int, keys: set[str], fields: Fields) -> str | None:
     if message is None:
         return "missing"
-    if not isinstance(message, dict) or message.keys() != fields:
+    if not isinstance(message, dict) or message.keys() != keys:
         return "wrong fields"
     if type(message["round"]) is not int or message["round"] != round:
         return "wrong round"
-    if not isinstance(message["mean_return"], float):
-        return "wrong type"
-    for name, shape in shapes.items():
-        array = message[name]
-        if type(array) is not np.ndarray or array.dtype.char not in "fd":
+    for name, shape in fields.items():
+        value = message[name]
+        if not (type(value) is np.ndarray and value.dtype.char in "fd" if shape else isinstance(value, float)):
             return "wrong type"
-        if array.shape != shape:
+        if shape and value.shape != shape:
             return "wrong length"
-    return None if math.isfinite(message["mean_return"]) else "not finite"
+    return None
 
 
 @dataclass(frozen=True)
 class Defence:
+    """The aggregation rule, with what it takes to run it when agents are absent."""
+
     rule: Rule
     tolerate: int
     seed: int
@@ -96,8 +96,12 @@ class Defence:
     enrolled: int = 0
     """How many agents there are, if the absent are to have stand-ins."""
 
+    def liars_among(self, rows: int) -> int:
+        """The liars that the rule prepares for. An absent agent may be honest, so it does not lower the count."""
+        return max(min(self.tolerate, self.rule.most_liars(rows)), 0)
+
     def stand_ins(self, present: int) -> int:
-        """They are needed only when the rule cannot withstand `tolerate` liars among those present."""
+        """How many zeros stand in for the absent. None do while the rule withstands `tolerate` of those present."""
         return max(self.enrolled - present, 0) if self.rule.most_liars(present) < self.tolerate else 0
 
     def aggregate(
@@ -120,9 +124,7 @@ class Defence:
     def apply_rule(
         self, rows: Floats, agents: Ints, round: int, state: State, episodes: int = 1
     ) -> tuple[Aggregate, dict[str, float]]:
-        """An absent agent may be honest, so it lowers no count of liars."""
-        tolerate = max(min(self.tolerate, self.rule.most_liars(len(rows))), 0)
-        context = Context(agents, round, tolerate, self.seed, episodes)
+        context = Context(agents, round, self.liars_among(len(rows)), self.seed, episodes)
         return self.rule(rows, context, state), context.figures
 
     def _is_vouched_for(self, vector: Floats, rows: Floats) -> bool:
@@ -130,10 +132,14 @@ class Defence:
         return int((distances(rows, vector) < distances(rows, np.zeros_like(vector))).sum()) > self.tolerate
 
 
-def _defence(options: Options, agents: int) -> Defence:
-    """For `agents` reports: in an ensemble, those of its smallest group."""
+def rule_name(options: Options) -> str:
+    return " then ".join([*options.pre_aggregation, label(options.aggregator)])
+
+
+def build_defence(options: Options, agents: int, fewest: int | None = None) -> Defence:
+    """For the reports of `agents` agents. An algorithm may need the `fewest` reports to be more than the rule does."""
     rule = build_rule(options.aggregator, options.pre_aggregation)
-    name, most = " then ".join([*options.pre_aggregation, label(options.aggregator)]), rule.most_liars(agents)
+    name, most = rule_name(options), rule.most_liars(agents)
     if most < 0:
         raise NotApplicable(f"aggregator: {name} cannot run on {agents} agents")
     needed = options.tolerate or 0
@@ -145,7 +151,7 @@ def _defence(options: Options, agents: int) -> Defence:
     def fewest_rows(liars: int) -> int:
         return bisect_left(range(agents + 1), liars, 1, key=rule.most_liars)
 
-    least = agents - tolerate if options.algorithm == "certified" else fewest_rows(0)
+    least = fewest or fewest_rows(0)
     quorum = options.quorum or max(agents // 2 + 1, fewest_rows(0 if options.stand_ins else needed), least)
     if quorum > agents:
         raise InputError(f"quorum: {quorum} is more than the {agents} agents of a group")

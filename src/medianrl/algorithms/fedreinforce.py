@@ -1,42 +1,73 @@
-"""GM-FedREINFORCE's server: one batch per round, and a step along the aggregate of the reports."""
+"""GM-FedREINFORCE (Singh and Tali, 2023): one batch per round, and a step along the aggregate of the gradients."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
 from medianrl.aggregators.rule import Aggregate
-from medianrl.algorithms.base import ServerState, Update
-from medianrl.algorithms.defence import Admitted, Defence
-from medianrl.algorithms.optimizers import SCHEDULES, Optimizer
-from medianrl.algorithms.scaling import add_round, refolded, scaling_from
-from medianrl.algorithms.trust_region import TrustRegion
+from medianrl.algorithms.base import Algorithm, ServerState, Update
+from medianrl.algorithms.defence import Admitted, build_defence
+from medianrl.algorithms.optimizers import SCHEDULES, choose_optimizer
+from medianrl.algorithms.scaling import add_round, scaling_from
+from medianrl.algorithms.trust_region import draw_probes, share_within
 from medianrl.core.arrays import Floats
 from medianrl.core.messages import Request
 from medianrl.core.streams import generator
-from medianrl.models.mlp import Architecture
+from medianrl.envs.task import Task
+from medianrl.learners.reinforce import Reinforce, report_fields
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Model
 from medianrl.options.schema import Options
 
+STEPPING = ("optimizer", "step_size", "schedule")
+# What the rivals' authors use for CartPole, unless a rival says otherwise.
+RIVAL_DEFAULTS: dict[str, Any] = {
+    **{"episodes": 16, "gamma": 0.999, "estimator": "per-episode", "baseline": False, "momentum": 0.0},
+    **{"scale_observations": False, "optimizer": "adam", "step_size": 1e-3, "schedule": "constant"},
+}
 # Larger parameters could overflow the agents' float32 arithmetic.
 _LARGEST_PARAMETER = 1e18
 
 
-@dataclass(frozen=True)
-class FedReinforce:
-    options: Options
-    architecture: Architecture
-    defence: Defence
-    optimizer: Optimizer
+class FedReinforce(Algorithm):
+    own_options: ClassVar[tuple[str, ...]] = (*STEPPING, "max_kl", "stand_ins")
+    can_serve = takes_critic = True
+
+    def __init__(self, options: Options, task: Task, model: Model, agents: int) -> None:
+        assert isinstance(model, MLP)
+        self.options, self.task, self.model = options, task, model
+        self.learner: Reinforce = Reinforce(model, options)
+        self.fields = report_fields(model, measuring=bool(options.scale_observations or options.max_kl))
+        self.optimizer, self.defence = choose_optimizer(options.optimizer, model), build_defence(options, agents)
+
+    @classmethod
+    def with_defaults(cls, options: Options, task: Task) -> Options:
+        # A quorum below a majority asks for steps on fewer reports than stand-ins would ever allow.
+        stand_ins = options.aggregator == "geometric-median" and 2 * (options.quorum or options.agents) > options.agents
+        # A step size above any preset's asks for large steps.
+        max_kl = 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
+        # Every weight moves about one step size, so a wider layer's output moves farther. RMSprop moves it most.
+        step_size = min(0.16 / max(options.hidden), 0.01) if options.hidden else 0.05
+        step_size *= 1 if options.optimizer == "rmsprop" else 2
+        return options.with_defaults(stand_ins=stand_ins, max_kl=max_kl, step_size=step_size)
+
+    @classmethod
+    def build(cls, options: Options, task: Task, model: Model) -> Algorithm:
+        return cls(options, task, model, options.agents)
+
+    @classmethod
+    def title(cls, options: Options, rule: str) -> str:
+        return rule if cls is FedReinforce else super().title(options, rule)
 
     def start(self, params: Floats, scaling: Floats) -> ServerState:
         return ServerState(1, params, scaling, self.optimizer.start(len(params)), {}, {})
 
     def request(self, state: ServerState) -> Request:
-        measuring = bool(self.options.scale_observations or self.options.max_kl)
-        return Request(state.round, state.params, state.scaling, range(self.batch(state.round)), measuring)
+        return Request(state.round, state.params, state.scaling, range(self.batch(state.round)), self.fields)
 
     def batch(self, round: int) -> int:
+        """The episodes that each agent plays."""
         return self.options.episodes
 
     def update(self, state: ServerState, reports: Admitted) -> Update:
@@ -46,9 +77,9 @@ class FedReinforce:
             return Update(state._replace(round=state.round + 1), figures)
 
         aggregate, logged = self.defence.aggregate(
-            reports.gradients, reports.agents, state.round, state.rule, self.batch(state.round)
+            reports.values["gradient"], reports.agents, state.round, state.rule, self.batch(state.round)
         )
-        only_measures = not state.moments and self.architecture.awaits_scaling(state.scaling)
+        only_measures = not state.moments and self.model.awaits_scaling(state.scaling)
         outvoted = "stand_ins" in logged and not aggregate.vector.any()
         state = self.measured(state, reports)
         with np.errstate(all="ignore"):
@@ -65,30 +96,28 @@ class FedReinforce:
         return self.step(state, aggregate.vector)
 
     def step(self, state: ServerState, gradient: Floats) -> tuple[ServerState, float]:
+        """One step of the optimiser, and its size."""
         options = self.options
         assert options.step_size
         decay = SCHEDULES[options.schedule]((state.round - 1) / options.rounds)
         step_size, (move, memory) = options.step_size * decay, self.optimizer.direction(gradient, state.memory)
         if options.max_kl:
-            probes = self._region.probes(state.moments["pooled"], generator(options.seed, "probes", state.round))
-            step_size *= self._region.share(
-                state.params, step_size * move, state.scaling, probes, options.max_kl * decay**2
+            probes = draw_probes(self.model, state.moments["pooled"], generator(options.seed, "probes", state.round))
+            step_size *= share_within(
+                self.model, state.params, step_size * move, state.scaling, probes, options.max_kl * decay**2
             )
         params = state.params + step_size * move
         if np.abs(params).max() < _LARGEST_PARAMETER and all(np.isfinite(array).all() for array in memory.values()):
             return state._replace(params=params, memory=state.memory | memory), step_size
         return state, 0.0
 
-    @cached_property
-    def _region(self) -> TrustRegion:
-        return TrustRegion(self.architecture)
-
     def measured(self, state: ServerState, reports: Admitted) -> ServerState:
         """With the round's moments added, if they were asked for."""
-        if not reports.moments.size:
+        if "observation_mean" not in reports.values:
             return state
+        reported = reports.values["observation_mean"], reports.values["observation_variance"]
         absent = self.defence.stand_ins(len(reports.agents))
-        return state._replace(moments=add_round(state.moments, reports.moments, self.options.scaling, absent))
+        return state._replace(moments=add_round(state.moments, *reported, self.options.scaling, absent))
 
     def rescaled(self, state: ServerState) -> ServerState:
         """With the scaling of its moments. After a warm start, the first layer undoes the change."""
@@ -96,5 +125,5 @@ class FedReinforce:
             return state
         params, scaling = state.params, scaling_from(state.moments, self.options.scaling)
         if self.options.init is not None:
-            params = refolded(self.architecture, params, state.scaling, scaling)
+            params = self.model.undo_rescaling(params, state.scaling, scaling)
         return state._replace(params=params, scaling=scaling) if abs(params).max() < _LARGEST_PARAMETER else state

@@ -11,7 +11,7 @@ import numpy as np
 from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import InputError
 from medianrl.engine.compiling import one_thread
-from medianrl.models.mlp import Architecture
+from medianrl.models.mlp import MLP
 
 _KEPT, _DAMPING = 0.99, 0.01
 _WIDEST = 1024
@@ -45,9 +45,9 @@ OPTIMIZERS = {
 }
 
 
-def choose_optimizer(name: str, architecture: Architecture) -> Optimizer:
+def choose_optimizer(name: str, model: MLP) -> Optimizer:
     if name == "shampoo":
-        shampoo = Shampoo.of(architecture)
+        shampoo = Shampoo.of(model)
         return Optimizer(shampoo.start, shampoo.direction)
     return OPTIMIZERS[name]
 
@@ -72,12 +72,12 @@ class Shampoo:
     """The matrices that the flat vector consists of: a layer's weights over its bias, and any log deviations."""
 
     @classmethod
-    def of(cls, architecture: Architecture) -> "Shampoo":
-        if max(architecture.widths) > _WIDEST:
+    def of(cls, model: MLP) -> "Shampoo":
+        if max(model.widths) > _WIDEST:
             raise InputError(f"optimizer: shampoo takes layers of up to {_WIDEST:,} units, inputs and outputs")
         blocks = [
-            (shape[0] + architecture.biased, shape[1]) if len(shape) == 2 else (1, shape[0])
-            for name, shape in architecture.shapes.items()
+            (shape[0] + model.biased, shape[1]) if len(shape) == 2 else (1, shape[0])
+            for name, shape in model.shapes.items()
             if not name.endswith("bias")
         ]
         return cls(tuple(blocks))

@@ -1,30 +1,34 @@
 """Learning the observations' scale from medians of what the agents report, so that liars cannot bend it."""
 
+from typing import Any
+
 import numpy as np
 
 from medianrl.algorithms.defence import middle
 from medianrl.core.arrays import Floats, State
 from medianrl.engine.compiling import kernel
-from medianrl.models.mlp import Architecture
 
 # By the option `scaling`: below this share of its mean, an observation counts as constant.
 _CONSTANT = {"total": 1e-14, "within": 1e-6}
 _SMALLEST, _LARGEST = 1e-30, 1e30
 
 
-def add_round(moments: State, reported: Floats, kind: str = "total", absent: int = 0) -> State:
-    """Pool a round's reports, [agent, mean or variance, number], with the earlier rounds'. All rounds count alike.
+def add_round(moments: State, means: Floats, variances: Floats, kind: str = "total", absent: int = 0) -> State:
+    """Pool a round's reports, a row per agent, with the earlier rounds'. All rounds count alike.
 
     Each of the `absent` votes for the mean and the variance as they are.
     """
-    pooled = moments["pooled"].copy() if moments else np.repeat([[0.0], [1.0]], reported.shape[2], axis=1)
-    votes = np.concatenate([reported, np.broadcast_to(pooled, (absent, *pooled.shape))]) if absent else reported
-    means = votes[:, 0].clip(-_LARGEST, _LARGEST)
-    mean, variances = middle(means), votes[:, 1].clip(0, _LARGEST**2)
+    pooled = moments["pooled"].copy() if moments else np.repeat([[0.0], [1.0]], means.shape[1], axis=1)
+
+    def median(votes: Floats, current: Floats) -> Any:
+        return middle(np.vstack([votes, np.tile(current, (absent, 1))]) if absent else votes)
+
+    means, variances = means.clip(-_LARGEST, _LARGEST), variances.clip(0, _LARGEST**2)
+    mean = median(means, pooled[0])
     if kind == "total":  # each agent's mean square offset from the fleet's mean
-        variances[: len(reported)] += np.square(means[: len(reported)] - mean)
+        variances += np.square(means - mean)
     rounds = int(moments.get("rounds", 0)) + 1
-    _pool(mean, middle(variances), 1 / rounds, pooled)
+    _pool(mean, median(variances, pooled[1]), 1 / rounds, pooled)
     return {"rounds": np.array(rounds), "pooled": pooled}
 
 
@@ -41,14 +45,3 @@ def scaling_from(moments: State, kind: str = "total") -> Floats:
     mean, deviation = moments["pooled"][0], np.sqrt(moments["pooled"][1])
     varies = deviation > np.maximum(_CONSTANT[kind] * abs(mean), _SMALLEST)
     return np.array([mean, np.where(varies, deviation, np.maximum(abs(mean), 1.0))])
-
-
-def refolded(architecture: Architecture, params: Floats, old: Floats, new: Floats) -> Floats:
-    """The parameters that act under the `new` scaling as `params` do under the `old`."""
-    tensors, (places, categories) = architecture.tensors(params := params.copy()), architecture.observations.inputs.T
-    real = np.isnan(categories)
-    (old_shift, old_deviation), (shift, deviation) = (each[:, places[real].astype(np.intp)] for each in (old, new))
-    raw = tensors["layer0.weight"][real] / old_deviation[:, None]
-    tensors["layer0.weight"][real] = raw * deviation[:, None]
-    tensors["layer0.bias"] += np.einsum("i,ij->j", shift - old_shift, raw)
-    return params

@@ -1,48 +1,49 @@
 """FedPG-BR and ByzPG: after each aggregate, the server takes several steps, corrected by episodes of its own."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
 from medianrl.aggregators.rule import Aggregate
 from medianrl.algorithms.base import ServerState, Update
 from medianrl.algorithms.defence import Admitted
-from medianrl.algorithms.fedreinforce import FedReinforce
+from medianrl.algorithms.fedreinforce import RIVAL_DEFAULTS, STEPPING, FedReinforce
 from medianrl.core.arrays import Floats
-from medianrl.core.errors import AgentFailure
 from medianrl.core.messages import Request
 from medianrl.core.streams import generator
 from medianrl.envs.task import Task
-from medianrl.learners.reinforce import Learner
-from medianrl.sampling.evaluation import open_simulator
-from medianrl.sampling.sampler import Simulator
-
-Sampling = Callable[[Request, Floats, bool], tuple[Floats, float, int]]
-"""Plays the request's episodes. Gives g(its parameters) - w g(the earlier ones), the mean of w, and the steps taken.
-
-The flag asks for a weight w for each step instead of each episode.
-"""
-# The rivals run as their authors' code sets them up for CartPole.
-_PLAIN = {"momentum": 0.0, "scale_observations": False, "optimizer": "adam", "schedule": "constant"}
-_RIVAL = _PLAIN | {"estimator": "per-episode", "baseline": False, "gamma": 0.999}
-PUBLISHED: dict[str, dict[str, object]] = {
-    "fedpg-br": _RIVAL
-    | {"episodes": 16, "step_size": 1e-3, "aggregator": "fedpg-filter", "importance": "step", "ratio_limit": 0.005},
-    "byzpg": _RIVAL | {"episodes": 50, "step_size": 5e-4, "estimator": "gpomdp"},
-    "ensemble": _RIVAL | {"episodes": 16, "step_size": 1e-3},
-}
+from medianrl.options.schema import Options
+from medianrl.sampling.evaluation import open_sampler
+from medianrl.sampling.sampler import Sampler
 
 
-@dataclass(frozen=True)
 class _VarianceReduced(FedReinforce):
-    sample: Sampling
+    can_serve = takes_critic = False
+    published: ClassVar[dict[str, Any]]
+    """The settings of its authors' code for CartPole."""
     recursive: ClassVar[bool]
     """Whether a correction builds on the step before, or on the round's first."""
 
-    def last_step_chance(self, round: int) -> float:
-        raise NotImplementedError
+    @classmethod
+    def with_defaults(cls, options: Options, task: Task) -> Options:
+        return options.with_defaults(**RIVAL_DEFAULTS | cls.published)
+
+    @abstractmethod
+    def last_step_chance(self, round: int) -> float: ...
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        """The server plays the first agent's environment."""
+        return open_sampler(self.task, 1)
+
+    def correction(self, request: Request, earlier: Floats) -> tuple[Floats, float, int]:
+        return self.learner.correction(request, earlier, self.options.importance == "step", self._sampler)
+
+    def close(self) -> None:
+        if "_sampler" in vars(self):
+            self._sampler.close()
 
     def start(self, params: Floats, scaling: Floats) -> ServerState:
         state = super().start(params, scaling)
@@ -61,8 +62,8 @@ class _VarianceReduced(FedReinforce):
         draws = generator(self.options.seed, "server steps", state.round)
         state, step_size = self.step(state, base)
         for index in range(draws.geometric(self.last_step_chance(state.round)) - 1):
-            request = Request(state.round, state.params, state.scaling, range(index * count, (index + 1) * count))
-            correction, mean_weight, steps = self.sample(request, earlier, self.options.importance == "step")
+            request = self.request(state)._replace(episodes=range(index * count, (index + 1) * count))
+            correction, mean_weight, steps = self.correction(request, earlier)
             state = state._replace(memory=state.memory | {"sampled": state.memory["sampled"] + (count, steps)})
             if 0 < self.options.ratio_limit < abs(mean_weight - 1):
                 break
@@ -76,6 +77,8 @@ class _VarianceReduced(FedReinforce):
 class FedPGBR(_VarianceReduced):
     """Fan et al. (2021). A round's batch is within a quarter of `episodes`: 12 to 20 for 16."""
 
+    own_options = (*STEPPING, "server_episodes", "importance", "ratio_limit")
+    published: ClassVar = {"aggregator": "fedpg-filter", "importance": "step", "ratio_limit": 0.005}
     recursive = False
 
     def batch(self, round: int) -> int:
@@ -89,26 +92,9 @@ class FedPGBR(_VarianceReduced):
 class ByzPG(_VarianceReduced):
     """Jordan et al. (2024). A round lasts from one aggregate to the next."""
 
+    own_options = (*STEPPING, "server_episodes", "importance", "refresh")
+    published: ClassVar = {"episodes": 50, "step_size": 5e-4, "estimator": "gpomdp"}
     recursive = True
 
     def last_step_chance(self, round: int) -> float:
         return self.options.refresh
-
-
-class ServerSampler:
-    """Opens nothing until it is called."""
-
-    def __init__(self, task: Task, learner: Learner) -> None:
-        self._task, self._learner = task, learner
-        self._simulator: Simulator | None = None
-
-    def __call__(self, request: Request, earlier: Floats, per_step: bool) -> tuple[Floats, float, int]:
-        self._simulator = self._simulator or open_simulator(self._task, 1)
-        learnt, weights = self._learner.correction(self._simulator, request, earlier, per_step)
-        for failure in learnt.failures.values():
-            raise AgentFailure(f"the server's environment failed: {failure}")
-        return learnt.gradients[0], float(np.concatenate(weights).mean()), learnt.steps
-
-    def close(self) -> None:
-        if self._simulator:
-            self._simulator.close()

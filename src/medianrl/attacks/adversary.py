@@ -1,4 +1,4 @@
-"""The attacks that a run can name."""
+"""The attacks that a run can name, and the adversary that runs one on the reports before the server sees them."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from medianrl.algorithms.defence import Defence
-from medianrl.algorithms.ensemble import draw_members
 from medianrl.attacks import basic, searching
 from medianrl.attacks.attack import Attack, View
 from medianrl.core.arrays import Floats, Ints, State, join_states, state_of
 from medianrl.core.errors import InputError
-from medianrl.core.messages import Report, Request
+from medianrl.core.messages import Replies, Report, Request, Tampering
 from medianrl.core.streams import generator
 from medianrl.options.plugins import build_named, copy_state, label, required_arguments
 from medianrl.options.schema import Options
@@ -56,11 +55,17 @@ class Corrupted(NamedTuple):
     figures: dict[str, float]
 
 
+Ask = Callable[[Request, Ints, State], tuple[Replies, State]]
+"""A transport's `ask`."""
+
+
 class Adversary:
+    """Replaces the attackers' reports on their way to the server."""
+
     def __init__(self, options: Options, defence: Defence, output_bias: range) -> None:
         self._options, self._defence, self._output_bias = options, defence, output_bias
         self._attack = build_attack(options.attack, options.agents, len(output_bias))
-        self._name, self._members = f"attack {label(options.attack)}", draw_members(options)
+        self._name = f"attack {label(options.attack)}"
 
     def attackers(self, round: int) -> list[int]:
         agents, count = self._options.agents, self._options.byzantine
@@ -69,37 +74,38 @@ class Adversary:
         return sorted(generator(self._options.seed, "attackers", round).choice(agents, count, replace=False).tolist())
 
     def corrupt(
-        self,
-        request: Request,
-        reports: Mapping[int, Report],
-        state: State,
-        rule_state: State,
-        poisoned: Callable[..., tuple[Floats, State]],
+        self, request: Request, reports: Mapping[int, Report], state: State, rule_state: State, agents: State, ask: Ask
     ) -> Corrupted:
-        """`poisoned` is a federation's.
+        """What the server gets in place of `reports`. `agents` is the agents' state before the request.
 
-        An alteration that is asked for round after round builds up in momentum and critics, like real experience. So
-        each has a learner's state of its own, for all who may attack. It is dropped after a round without it.
+        Tampering that is asked for round after round builds up in momentum and critics, like real experience. So each
+        kind has a learner's state of its own, for all who may attack. It is dropped after a round without it.
         """
-        if not self._options.byzantine:
+        options, kept = self._options, {}
+        if not options.byzantine:
             return Corrupted(reports, state, {})
-        agents, fixed = self._options.agents, self._options.attackers == "fixed"
-        candidates, kept = np.arange(agents - self._options.byzantine if fixed else 0, agents), {}
+        candidates = np.arange(
+            options.agents - options.byzantine if options.attackers == "fixed" else 0, options.agents
+        )
 
         @cache
-        def play(random_actions: bool, reward_scale: float) -> Floats:
-            name = f"{_POISONED} {random_actions} {reward_scale}"
-            gradients, kept[name] = poisoned(request, candidates, state_of(state, name), random_actions, reward_scale)
-            return gradients
+        def play(tampering: Tampering) -> Mapping[int, Report]:
+            name = f"{_POISONED} {tampering.random_actions} {tampering.reward_scale}"
+            before = state_of(state, name) or {key: rows[-len(candidates) :] for key, rows in agents.items()}
+            replies, kept[name] = ask(request._replace(tampering=tampering), candidates, before)
+            return replies.reports
 
-        def altered(attackers: Ints, random_actions: bool = False, reward_scale: float = 1.0) -> Floats:
-            return np.array(play(bool(random_actions), float(reward_scale))[attackers - candidates[0]])
+        def poisoned(attackers: Ints, random_actions: bool = False, reward_scale: float = 1.0) -> Floats:
+            played = play(Tampering(bool(random_actions), float(reward_scale)))
+            failed = {"gradient": np.zeros(request.fields["gradient"])}
+            return np.array([played.get(agent, failed)["gradient"] for agent in attackers])
 
         own = {name: array for name, array in state.items() if not name.startswith(_POISONED)}
-        result = self._corrupt_groups(request, reports, own, rule_state, altered)
+        attack = self._corrupt if request.rows is None else self._corrupt_each_row
+        result = attack(request, reports, own, rule_state, poisoned)
         return result._replace(state=result.state | join_states(kept))
 
-    def _corrupt_groups(
+    def _corrupt_each_row(
         self,
         request: Request,
         reports: Mapping[int, Report],
@@ -107,16 +113,15 @@ class Adversary:
         rule_state: State,
         poisoned: Callable[..., Floats],
     ) -> Corrupted:
-        """In an ensemble, each group is attacked on its own."""
-        if self._members is None:
-            return self._corrupt(request, reports, state, rule_state, poisoned)
+        """The agents that play one row of the parameters are attacked on their own."""
+        assert request.rows is not None
         parts = {}
-        for member, params in enumerate(request.params):
-            group = {agent: report for agent, report in reports.items() if self._members[agent] == member}
-            states = state_of(state, member), state_of(rule_state, member)
-            parts[member] = self._corrupt(request._replace(params=params), group, *states, poisoned)
+        for row, params in enumerate(request.params):
+            group = {agent: report for agent, report in reports.items() if request.rows[agent] == row}
+            states = state_of(state, row), state_of(rule_state, row)
+            parts[row] = self._corrupt(request._replace(params=params), group, *states, poisoned)
         messages = {agent: message for part in parts.values() for agent, message in part.messages.items()}
-        return Corrupted(messages, join_states({member: part.state for member, part in parts.items()}), {})
+        return Corrupted(messages, join_states({row: part.state for row, part in parts.items()}), {})
 
     def _corrupt(
         self,

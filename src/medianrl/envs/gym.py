@@ -18,6 +18,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from medianrl.core.errors import InputError, cause
+from medianrl.core.signals import SIGNAL_EXIT_CODES
 from medianrl.envs.gym_inspection import read_spaces, refuse_running_statistics, time_limit
 from medianrl.envs.task import Task
 
@@ -33,7 +34,7 @@ def exits_as_errors() -> Iterator[None]:
     except SystemExit as ending:
         handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals]
         in_handler = any(frame.f_code in handlers for frame, _ in traceback.walk_tb(ending.__traceback__))
-        if in_handler or ending.code in (128 + 1, 128 + 15):  # SIGHUP, SIGTERM
+        if in_handler or ending.code in SIGNAL_EXIT_CODES:
             raise
         raise RuntimeError(f"it called sys.exit({ending.code!r})").with_traceback(ending.__traceback__) from None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from medianrl import __version__
+from medianrl.algorithms.catalogue import foreign_options
 from medianrl.core import machine
 from medianrl.core.errors import NotApplicable
 from medianrl.core.signals import exit_on_sigterm
@@ -18,7 +19,7 @@ from medianrl.experiments.folder import open_writer
 from medianrl.experiments.keys import CellKeys
 from medianrl.experiments.results import Axis, Cell, Label, Outcome, Sweep, cell_name
 from medianrl.experiments.trials import CheckedCell, Trial, check_cell
-from medianrl.options.schema import Options, foreign_options
+from medianrl.options.schema import Options
 from medianrl.training.plan import refuse_idle
 from medianrl.training.watch import check_callback
 from medianrl.transport.portable import FileCache

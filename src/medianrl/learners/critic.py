@@ -6,6 +6,7 @@ times `trace`.
 """
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +14,8 @@ from numpy.typing import NDArray
 from medianrl.core.arrays import Floats, Ints, Singles, State
 from medianrl.core.streams import generator
 from medianrl.engine.compiling import kernel, one_thread
-from medianrl.engine.lanes import WIDTH
 from medianrl.learners.estimators import Estimator
-from medianrl.models.tape import find_places
-from medianrl.sampling.sampler import Job
+from medianrl.models.model import Batch
 
 # The share of its equations that a critic keeps from round to round, and their ridge per step.
 _KEPT, _RIDGE = 0.95, 1e-4
@@ -27,19 +26,16 @@ def equations_size(features: int) -> int:
     return features * (features + 1)
 
 
-def criticise(job: Job, groups: Ints, tape: Singles, rewards: Singles, lengths: Ints) -> tuple[Estimator, Floats]:
-    """Turn `rewards` into temporal differences. Gives their estimator, and each group's equations."""
-    assert job.critics
-    assert job.estimator
-    (weights, trace, horizon), estimator, network = job.critics, job.estimator, job.network
-    (_, columns, width), (inputs, _, first_row) = find_places(lengths), network.layers[0, :3]
-    seen = tape[: width * network.rows].reshape(width // WIDTH, -1, WIDTH)[:, first_row : first_row + inputs]
-    features = weights.shape[1]
-    equations = np.zeros((len(groups), features, features + 1))
-    own, counts = weights[job.agents.searchsorted(groups[:, 0])], groups[:, 2].copy()
-    model = _projection(int(inputs), features), _fading(estimator.gamma, horizon), own, trace
-    _look_back(*model, estimator, seen, columns, counts, lengths, rewards, np.empty((3, features + 1)), equations)
-    return estimator._replace(gamma=estimator.gamma * trace, step_bonus=0.0), equations.reshape(len(groups), -1)
+def temporal_differences(
+    batch: Batch, inputs: Singles, critics: Floats, estimator: Estimator, trace: float, horizon: int
+) -> tuple[Any, Floats]:
+    """The batch's temporal differences under each group's row of `critics`, and each group's new equations."""
+    assert batch.rewards is not None
+    features, differences = critics.shape[1], batch.rewards[: len(inputs)].copy()
+    equations, scratch = np.zeros((len(critics), features, features + 1)), np.empty((3, features + 1))
+    fit = _projection(inputs.shape[2], features), _fading(estimator.gamma, horizon), critics, trace
+    _look_back(*fit, estimator, inputs, batch.groups[:, 2].copy(), batch.lengths, differences, scratch, equations)
+    return differences, equations.reshape(len(critics), -1)
 
 
 @one_thread()
@@ -80,24 +76,23 @@ def _look_back(
     trace: float,
     estimator: Estimator,
     seen: Singles,
-    columns: Ints,
     counts: Ints,
     lengths: Ints,
-    rewards: Singles,
+    rewards: Any,
     scratch: Floats,
     equations: Floats,
 ) -> None:
+    """From each episode's end backwards, turn `rewards` into temporal differences and add to `equations`."""
     features, first, gamma = weights.shape[1], 0, estimator.gamma
     now, later, tail = scratch[0], scratch[1], scratch[2]
     for group in range(len(counts)):
         for episode in range(first, first + counts[group]):
             later[:] = tail[:] = 0.0
             for time in range(lengths[episode] - 1, -1, -1):
-                tile, lane = divmod(columns[time, episode], WIDTH)
                 for k in range(features):
                     now[k] = projection[-1, k]
-                for index in range(seen.shape[1]):
-                    number, direction = seen[tile, index, lane], projection[index]
+                for index in range(seen.shape[2]):
+                    number, direction = seen[time, episode, index], projection[index]
                     for k in range(features):
                         now[k] += number * direction[k]
                 reward = rewards[time, episode] + estimator.step_bonus

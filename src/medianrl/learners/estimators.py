@@ -10,10 +10,12 @@ that reach step t). It does not depend on the episode's own actions, so `reinfor
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from medianrl.core.arrays import Floats, Ints, Singles
-from medianrl.engine.compiling import inlined, subroutine
+import numpy as np
+
+from medianrl.core.arrays import Floats, Ints
+from medianrl.engine.compiling import inlined, kernel, subroutine
 
 NAMES = ("reinforce", "gpomdp", "standardised", "per-episode")
 _REINFORCE, _GPOMDP, _STANDARDISED, _PER_EPISODE = range(len(NAMES))
@@ -31,33 +33,45 @@ class Estimator(NamedTuple):
     """Other than 1 only for a simulated attacker."""
 
 
-@subroutine
-def weigh_steps(estimator: Estimator, rewards: Singles, first: int, lengths: Ints, weights: Floats) -> int:
-    """Weigh one group, the episodes from `first` on in `rewards[step, episode]`. Returns its longest length.
+def weigh_steps(estimator: Estimator, groups: Ints, rewards: Any, lengths: Ints) -> Floats:
+    """From `rewards[step, episode]` to the weights of the same steps, group by group."""
+    weights = np.empty((lengths.max() + 1, len(lengths)))
+    _weigh_groups(estimator, groups, rewards, lengths, weights)
+    return weights
 
-    Fills `weights[step, episode]`, which must have a spare row. Steps after an episode's end get zero.
-    """
+
+@kernel
+def _weigh_groups(estimator: Estimator, groups: Ints, rewards: Any, lengths: Ints, weights: Floats) -> None:
+    first = 0
+    for count in groups[:, 2]:
+        _weigh_group(estimator, rewards, first, lengths[first : first + count], weights)
+        first += count
+
+
+@subroutine
+def _weigh_group(estimator: Estimator, rewards: Any, first: int, lengths: Ints, weights: Floats) -> None:
+    """Weigh the episodes from `first` on. Steps after an episode's end get zero."""
     count, longest = len(lengths), 0
     for length in lengths:
         longest = max(longest, length)
 
     # The tail sums, discounted from their own step.
-    weights[longest, :count] = 0.0
+    weights[longest, first : first + count] = 0.0
     for time in range(longest - 1, -1, -1):
-        reward, row, later = rewards[time, first:], weights[time], weights[time + 1]
+        reward, row, later = rewards[time, first:], weights[time, first:], weights[time + 1, first:]
         for episode in range(count):
             tail = estimator.reward_scale * reward[episode] + estimator.step_bonus + estimator.gamma * later[episode]
             row[episode] = tail if time < lengths[episode] else 0.0
     size = 0.0
     for episode in range(count):
-        size += abs(weights[0, episode])
+        size += abs(weights[0, first + episode])
 
     discount, steps, weight_sum, square_sum = 1.0, 0, 0.0, 0.0
     for time in range(longest):
-        row = weights[time]
+        row = weights[time, first:]
         if estimator.kind == _REINFORCE and time > 0:
             for episode in range(count):
-                row[episode] = weights[0, episode] if time < lengths[episode] else 0.0
+                row[episode] = weights[0, first + episode] if time < lengths[episode] else 0.0
             continue
         row_sum, live = 0.0, 0
         for episode in range(count):
@@ -77,18 +91,17 @@ def weigh_steps(estimator: Estimator, rewards: Singles, first: int, lengths: Int
         mean = weight_sum / steps
         scale = _unit_scale(mean, square_sum / steps, size)
         for time in range(longest):
-            row = weights[time]
+            row = weights[time, first:]
             for episode in range(count):
                 row[episode] = (row[episode] - mean) * scale if time < lengths[episode] else 0.0
     for episode in range(count if estimator.kind == _PER_EPISODE else 0):
         mean, square, length = 0.0, 0.0, lengths[episode]
         for time in range(length):
-            mean += weights[time, episode] / length
-            square += weights[time, episode] ** 2 / length
+            mean += weights[time, first + episode] / length
+            square += weights[time, first + episode] ** 2 / length
         scale = _unit_scale(mean, square, size) * count / steps
         for time in range(length):
-            weights[time, episode] = (weights[time, episode] - mean) * scale
-    return longest
+            weights[time, first + episode] = (weights[time, first + episode] - mean) * scale
 
 
 @inlined

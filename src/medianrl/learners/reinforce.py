@@ -1,190 +1,183 @@
-"""From a request to the agents' reports."""
+"""The REINFORCE learner: how an honest agent turns whole episodes into a report."""
 
-from collections import ChainMap
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from medianrl.core.arrays import Floats, Ints, State
-from medianrl.core.messages import Report, Request
+from medianrl.core.errors import AgentFailure
+from medianrl.core.messages import Fields, Replies, Request
 from medianrl.core.streams import stream_key
 from medianrl.engine.compiling import kernel
-from medianrl.learners.critic import equations_size, refit
-from medianrl.learners.estimators import NAMES, Estimator
-from medianrl.models.distributions import SAMPLED
-from medianrl.models.mlp import Architecture, Packing
-from medianrl.models.tape import Earlier
+from medianrl.learners.base import merge, split
+from medianrl.learners.critic import equations_size, refit, temporal_differences
+from medianrl.learners.estimators import NAMES, Estimator, weigh_steps
+from medianrl.models.model import RANDOM, SAMPLED, Batch, Model, Policy
 from medianrl.options.schema import Options
-from medianrl.sampling.sampler import Critics, Job, Simulator
+from medianrl.sampling.sampler import Job, Sampler
 
 # What an agent must know of a run's options, apart from its seed and its environment.
 LEARNING_OPTIONS = ("estimator", "gamma", "baseline", "step_bonus", "momentum", "critic", "trace", "horizon")
+_NOTHING = np.empty((0, 0))
 
 
-class Experience(NamedTuple):
-    """What some agents learnt from a request's episodes, a row each."""
+def report_fields(model: Model, measuring: bool) -> Fields:
+    """What this learner can report: with or without the moments of its observations."""
+    moments = dict.fromkeys(("observation_mean", "observation_variance") * measuring, (model.observations.size,))
+    return {"gradient": (model.size,), "mean_return": (), **moments}
+
+
+class _Sums(NamedTuple):
+    """Sums over episodes, with a row per group or per agent."""
 
     gradients: Floats
-    returns: Floats
-    moments: Floats
-    """[agent, number]: the mean and the variance of each observed number in turn, if they were asked for."""
-    equations: Floats
-    """For the agent's critic, if it has one."""
-    steps: int
-    failures: dict[int, str]
+    moments: Floats = _NOTHING
+    """Each observed number's mean, then its summed squared offsets from that."""
+    equations: Floats = _NOTHING
+    """The critic's."""
 
 
-class Answers(NamedTuple):
-    reports: dict[int, Report]
-    failures: dict[int, str]
-    """Why an agent has no report."""
-    steps: int
-    """Environment steps taken, whatever became of the reports."""
+class Reinforce:
+    def __init__(self, model: Model, options: Options) -> None:
+        # Only what it reads, since it is pickled for Ray's workers.
+        self.options = Options.model_construct(**{name: getattr(options, name) for name in ("seed", *LEARNING_OPTIONS)})
+        self.model = model
 
+    def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
+        if request.rows is not None:
+            return self._row_by_row(request, agents, state, sampler)
+        options, tampering = self.options, request.tampering
+        policy, stream = Policy(self.model, request.params, request.scaling), self._stream("training", request)
+        mode, measuring = RANDOM if tampering.random_actions else SAMPLED, "observation_mean" in request.fields
+        job = Job(policy, stream, agents, request.episodes, mode, recording=True, measuring=measuring)
+        critics = state.get("critic", np.zeros((len(agents), options.critic)))
+        summed = partial(self._sum_batch, job, self._estimator(tampering.reward_scale), critics)
+        sums, returns, steps, failures = _sum_by_agent(sampler, job, summed, self._sizes(job, options.critic))
 
-@dataclass(frozen=True)
-class Learner:
-    """How every honest agent turns episodes into a report."""
+        gradients, usable = sums.gradients / len(job.episodes), np.array([agent not in failures for agent in agents])
+        if not self.model.awaits_scaling(request.scaling):
+            if options.momentum:
+                gradients, state = _with_momentum(options.momentum, gradients, usable, state)
+            if options.critic:
+                state = state | refit(state, sums.equations, options.critic, usable)
 
-    architecture: Architecture
-    estimator: Estimator
-    momentum: float
-    seed: int
-    members: Ints | None = None
-    """In an ensemble, the member that each agent trains."""
-    critic: int = 0
-    trace: float = 1.0
-    horizon: int = 0
+        columns = {"gradient": gradients, "mean_return": (returns / len(job.episodes)).tolist()}
+        columns["observation_mean"] = sums.moments[:, 0::2]
+        columns["observation_variance"] = sums.moments[:, 1::2] / np.maximum(steps, 1)[:, None]
+        reports = {
+            agent: {"round": request.round} | {name: columns[name][row] for name in request.fields}
+            for row, agent in enumerate(agents.tolist())
+            if agent not in failures
+        }
+        return Replies(reports, failures, int(steps.sum())), state
 
-    @classmethod
-    def from_options(cls, options: Options, architecture: Architecture) -> Self:
-        """Outside an ensemble, it reads only the seed and LEARNING_OPTIONS."""
-        from medianrl.algorithms.ensemble import draw_members
+    def _row_by_row(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
+        """The agents that play the same row of the parameters go together."""
+        assert request.rows is not None
+        rows = request.rows[agents]
+        parts = {row: np.flatnonzero(rows == row) for row in np.unique(rows)}
+        requests = [request._replace(params=request.params[row], rows=None) for row in parts]
+        shares = split(agents, state, list(parts.values()))
+        results = [self(own, *share, sampler) for own, share in zip(requests, shares, strict=True)]
+        return merge(results, list(parts.values()))
 
-        estimator = Estimator(NAMES.index(options.estimator), options.gamma, options.baseline, options.step_bonus)
-        critic = options.critic, options.trace, options.horizon or 0
-        return cls(architecture.member, estimator, options.momentum, options.seed, draw_members(options), *critic)
-
-    @cached_property
-    def _packing(self) -> Packing:
-        return Packing(self.architecture)
-
-    def report(
-        self,
-        simulator: Simulator,
-        request: Request,
-        agents: Ints,
-        state: State,
-        mode: int = SAMPLED,
-        reward_scale: float = 1.0,
-    ) -> tuple[Answers, State]:
-        """Play the request and answer it. `agents` must be in order, and `state` is empty or has a row for each."""
-        critics = state.get("critic", np.zeros((len(agents), self.critic))) if self.critic else None
-        return self._answer(
-            request, agents, self.experience(simulator, request, agents, mode, reward_scale, critics), state
-        )
-
-    def experience(
-        self,
-        simulator: Simulator,
-        request: Request,
-        agents: Ints,
-        mode: int = SAMPLED,
-        reward_scale: float = 1.0,
-        critics: Floats | None = None,
-    ) -> Experience:
-        """In an ensemble, each agent plays its own member's row of the parameters."""
-        if self.members is not None:
-            alone, members, parts = replace(self, members=None), self.members[agents], []
-            for member in np.unique(members):
-                asked, own = request._replace(params=request.params[member]), members == member
-                theirs = None if critics is None else critics[own]
-                parts.append(alone.experience(simulator, asked, agents[own], mode, reward_scale, theirs))
-            return _joined(parts, members.argsort(kind="stable").argsort())
-        network, stream = self._packing.network(request.params, request.scaling), self._stream("training", request)
-        estimator = self.estimator._replace(reward_scale=float(reward_scale))
-        job = Job(
-            network, stream, agents, request.episodes, mode, estimator, request.scaling.shape[1] * request.measuring
-        )
-        if critics is not None:
-            job = job._replace(critics=Critics(critics, self.trace, self.horizon))
-        return self._gather(simulator, job)
+    def _sum_batch(self, job: Job, estimator: Estimator, critics: Floats, batch: Batch) -> _Sums:
+        """Weigh the steps, and sum their scores."""
+        options, trace = self.options, batch.tape or self.model.trace(job.policy, batch, job.mode)
+        rewards, equations = batch.rewards, _NOTHING
+        if options.critic:
+            own, horizon = critics[job.agents.searchsorted(batch.groups[:, 0])], options.horizon or 0
+            rewards, equations = temporal_differences(batch, trace.inputs(), own, estimator, options.trace, horizon)
+            estimator = estimator._replace(gamma=estimator.gamma * options.trace, step_bonus=0.0)
+        gradients = trace.gradients(weigh_steps(estimator, batch.groups, rewards, batch.lengths))
+        return _Sums(gradients, _moments(batch) if job.measuring else _NOTHING, equations)
 
     def correction(
-        self, simulator: Simulator, request: Request, earlier: Floats, per_step: bool
-    ) -> tuple[Experience, list[Floats]]:
-        """A server's own episodes: their gradient less their importance-weighted one at `earlier`, and the weights."""
-        now, then = (self._packing.network(params, request.scaling) for params in (request.params, earlier))
-        stream, agents = self._stream("server", request), np.zeros(1, np.int64)
-        weights: list[Floats] = []
-        job = Job(now, stream, agents, request.episodes, SAMPLED, self.estimator, 0, Earlier(then, per_step, weights))
-        return self._gather(simulator, job), weights
+        self, request: Request, earlier: Floats, per_step: bool, sampler: Sampler
+    ) -> tuple[Floats, float, int]:
+        """For a server's own episodes: g(its parameters) - w g(the `earlier` ones), the mean of w, and the steps taken.
+
+        The importance weight w is that of each step, or of each episode.
+        """
+        policy, then = (Policy(self.model, params, request.scaling) for params in (request.params, earlier))
+        job = Job(policy, self._stream("server", request), np.zeros(1, np.int64), request.episodes, recording=True)
+        ratios = []
+
+        def difference(batch: Batch) -> _Sums:
+            tape: Any = batch.tape or self.model.trace(policy, batch, job.mode)
+            weights = weigh_steps(self._estimator(), batch.groups, batch.rewards, batch.lengths)
+            gradients = tape.gradients(weights)
+            tape, own_ratios = tape.under(then.packed, per_step)
+            ratios.append(own_ratios)
+            return _Sums(gradients - tape.gradients(weights))
+
+        sums, _, steps, failures = _sum_by_agent(sampler, job, difference, self._sizes(job, 0))
+        for failure in failures.values():
+            raise AgentFailure(f"the server's environment failed: {failure}")
+        return sums.gradients[0] / len(job.episodes), float(np.concatenate(ratios).mean()), int(steps[0])
+
+    def _estimator(self, reward_scale: float = 1.0) -> Estimator:
+        options = self.options
+        return Estimator(
+            NAMES.index(options.estimator), options.gamma, options.baseline, options.step_bonus, reward_scale
+        )
 
     def _stream(self, purpose: str, request: Request) -> int:
-        return stream_key(self.seed, purpose, request.round)
+        return stream_key(self.options.seed, purpose, request.round)
 
-    def _gather(self, simulator: Simulator, job: Job) -> Experience:
-        packing, agents = self._packing, job.agents
-        size, end = len(packing.positions), len(packing.positions) + 2 * job.measured
-        extras = 2 * job.measured + (equations_size(self.critic) if job.critics else 0)
-        positions = np.concatenate([packing.positions, packing.size + np.arange(extras)])
-        sums, returns, steps = np.zeros((len(agents), len(positions))), np.zeros(len(agents)), np.zeros(len(agents))
-        failures: dict[int, str] = {}
-        for played in simulator.play(job):
-            rows = agents.searchsorted(played.groups[:, 0])
-            if played.failure:
-                failures.setdefault(int(played.groups[0, 0]), played.failure)
-                steps[rows] += played.lengths.sum()
-            else:
-                _add_groups(rows, *played[:4], positions, size, end, sums, returns, steps)
-        episodes = len(job.episodes)
-        gradients, moments = sums[:, :size] / episodes, sums[:, size:end]
-        moments[:, 1::2] /= np.maximum(steps, 1)[:, None]
-        return Experience(gradients, returns / episodes, moments, sums[:, end:], int(steps.sum()), failures)
-
-    def _answer(self, request: Request, agents: Ints, learnt: Experience, state: State) -> tuple[Answers, State]:
-        usable = ~np.isin(agents, list(learnt.failures)) if learnt.failures else np.ones(len(agents), bool)
-        gradients, lasting = learnt.gradients, not self.architecture.awaits_scaling(request.scaling)
-        if self.momentum and lasting:
-            gradients, smoothed = smooth(self.momentum, gradients, usable, state)
-            state = state | smoothed
-        if learnt.equations.size and lasting:
-            state = state | refit(state, learnt.equations, self.critic, usable)
-        means, variances, returns = learnt.moments[:, 0::2], learnt.moments[:, 1::2], learnt.returns.tolist()
-        reports: dict[int, Report] = {}
-        for row, agent in enumerate(agents.tolist()):
-            if agent not in learnt.failures:
-                report: Report = {"round": request.round, "gradient": gradients[row], "mean_return": returns[row]}
-                reports[agent] = report
-                if request.measuring:
-                    report["observation_mean"], report["observation_variance"] = means[row], variances[row]
-        return Answers(reports, learnt.failures, learnt.steps), state
+    def _sizes(self, job: Job, critic: int) -> tuple[int, ...]:
+        return self.model.size, 2 * self.model.observations.size * job.measuring, equations_size(critic)
 
 
-def _joined(parts: list[Experience], order: Ints) -> Experience:
-    *fields, steps, failures = zip(*parts, strict=True)
-    rows = (np.concatenate(arrays)[order] for arrays in fields)
-    return Experience._make([*rows, sum(steps), dict(ChainMap(*failures))])
+def _moments(batch: Batch) -> Floats:
+    """The tape takes them during its backward pass. Recorded observations are in float64, and give more digits."""
+    if batch.observations is None:
+        return np.asarray(batch.tape.moments)
+    seen = batch.observations[np.arange(len(batch.observations))[:, None] < batch.lengths]
+    offsets = seen - seen[0]
+    return np.column_stack([seen[0] + offsets.mean(axis=0), len(seen) * offsets.var(axis=0)]).reshape(1, -1)
+
+
+def _sum_by_agent(
+    sampler: Sampler, job: Job, sum_batch: Callable[[Batch], _Sums], sizes: tuple[int, ...]
+) -> tuple[_Sums, Floats, Floats, dict[int, str]]:
+    """Play the job. Gives each agent's sums, summed returns and steps, and the failures."""
+    agents, failures = job.agents, dict[int, str]()
+    totals = _Sums(*(np.zeros((len(agents), size)) for size in sizes))
+    returns, steps = np.zeros(len(agents)), np.zeros(len(agents))
+
+    def summarise(batch: Batch) -> tuple[Batch, _Sums | None]:
+        return Batch(*batch[:3], failure=batch.failure), None if batch.failure else sum_batch(batch)
+
+    for batch, sums in sampler.collect(job, summarise):
+        rows = agents.searchsorted(batch.groups[:, 0])
+        if sums:
+            _add_groups(rows, batch.groups, batch.lengths, batch.returns, *sums, *totals, returns, steps)
+        else:
+            failures.setdefault(int(batch.groups[0, 0]), batch.failure or "")
+            steps[rows] += batch.lengths.sum()
+    return totals, returns, steps, failures
 
 
 @kernel
 def _add_groups(
     rows: Ints,
     groups: Ints,
-    episode_returns: Floats,
     lengths: Ints,
-    packed: Floats,
-    positions: Ints,
-    moments_start: int,
-    moments_end: int,
-    sums: Floats,
+    episode_returns: Floats,
+    gradients: Floats,
+    moments: Floats,
+    equations: Floats,
+    all_gradients: Floats,
+    all_moments: Floats,
+    all_equations: Floats,
     returns: Floats,
     steps: Floats,
 ) -> None:
-    """Add to each agent's sums in one fixed order, however the groups fell into blocks."""
+    """Add each group to its agent's row, in one fixed order, however the groups fell into blocks."""
     first = 0
     for group in range(len(groups)):
         row, count = rows[group], groups[group, 2]
@@ -192,24 +185,28 @@ def _add_groups(
         for episode in range(first, first + count):
             returns[row] += episode_returns[episode]
             steps[row] += lengths[episode]
-        for start, end in ((0, moments_start), (moments_end, len(positions))):
-            for index in range(start, end):
-                sums[row, index] += packed[group, positions[index]]
+        for own, total in ((gradients, all_gradients), (equations, all_equations)):
+            for index in range(total.shape[1]):
+                total[row, index] += own[group, index]
         share = 1 - before / steps[row]
-        for index in range(moments_start, moments_end, 2):  # as Chan, Golub and LeVeque merge them
-            gap = packed[group, positions[index]] - sums[row, index]
-            sums[row, index] += share * gap
-            sums[row, index + 1] += packed[group, positions[index + 1]] + before * share * gap * gap
+        for index in range(0, all_moments.shape[1], 2):  # as Chan, Golub and LeVeque merge them
+            gap = moments[group, index] - all_moments[row, index]
+            all_moments[row, index] += share * gap
+            all_moments[row, index + 1] += moments[group, index + 1] + before * share * gap * gap
         first += count
 
 
-def smooth(momentum: float, gradients: Floats, usable: NDArray[np.bool_], state: State) -> tuple[Floats, State]:
-    """What to report, and the next state. A gradient that is not usable or not finite leaves its agent's as it was."""
+def _with_momentum(momentum: float, gradients: Floats, usable: NDArray[np.bool_], state: State) -> tuple[Floats, State]:
+    """Each agent's running mean of its gradients, and the next state. One that is not usable or finite is left out.
+
+    The agent keeps it: on the server, one corrupt message would spoil an honest row for many rounds.
+    """
     means = state["mean"] if "mean" in state else np.zeros(gradients.shape)
     weights = state["weight"].copy() if "weight" in state else np.zeros(len(gradients))
     smoothed, taken = np.empty(gradients.shape), usable.copy()
     all_taken = _blend(momentum, gradients, means, weights, smoothed, taken)
-    return smoothed, {"mean": smoothed if all_taken else np.where(taken[:, None], smoothed, means), "weight": weights}
+    kept = smoothed if all_taken else np.where(taken[:, None], smoothed, means)
+    return smoothed, state | {"mean": kept, "weight": weights}
 
 
 @kernel

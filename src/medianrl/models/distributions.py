@@ -10,10 +10,9 @@ from medianrl.engine.compiling import inlined, kernel, subroutine
 from medianrl.engine.lanes import WIDTH, Lanes, filled
 from medianrl.engine.memory import load, store
 from medianrl.engine.noise import Noise, noise_at, normal, uniform
+from medianrl.models.model import GREEDY, RANDOM, SAMPLED
 from medianrl.models.passes import Network, encode, forward
 
-# How to act. RANDOM ignores the policy, but scores the action as if the policy had chosen it.
-SAMPLED, GREEDY, RANDOM = range(3)
 # Far less likely than any draw can resolve, yet clear of denormal numbers, which are slow.
 _LEAST_LOG_ODDS = -40.0
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)

@@ -1,29 +1,63 @@
-"""An ensemble: several policies that vote on each action."""
+"""An ensemble: several policies of one shape, which vote on each action."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from medianrl.aggregators.median import solve_median
-from medianrl.core.arrays import Floats, Singles
-from medianrl.models.mlp import Actor
-from medianrl.models.passes import Network
+from medianrl.core.arrays import Floats
+from medianrl.core.spaces import Box
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Model, Policy
 
-# An odd offset between the keys of an ensemble's members, so that they draw independently.
+# An odd offset between the members' keys, so that they draw independently.
 _APART = 0x632BE5AB
 
 
-class Committee:
-    """An ensemble's actor: the members' most common choice, the first member's in a tie, or their geometric median."""
+@dataclass(frozen=True)
+class Ensemble(Model):
+    """The members' parameters follow one another. They share one observation scaling."""
 
-    def __init__(self, network: Network, keys: NDArray[Any], mode: int) -> None:
-        self._choosing = network.heads.shape[1] == 1
+    member: MLP
+    members: int
+
+    def __post_init__(self) -> None:
+        for name in ("observations", "actions", "scaled", "clip"):
+            object.__setattr__(self, name, getattr(self.member, name))
+
+    @staticmethod
+    def of(member: Model, members: int) -> Model:
+        """One member is no ensemble."""
+        assert isinstance(member, MLP)
+        return Ensemble(member, members) if members > 1 else member
+
+    def describe(self) -> dict[str, Any]:
+        return self.member.describe() | {"members": self.members}
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        own = self.member.shapes.items()
+        return {f"member{index}.{name}": shape for index in range(self.members) for name, shape in own}
+
+    def pack(self, params: Floats, scaling: Floats) -> list[Policy]:
+        return [Policy(self.member, own, scaling) for own in params.reshape(self.members, -1)]
+
+    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> "_Vote":
+        return _Vote(self.member, policy.packed, keys, mode)
+
+
+class _Vote:
+    """Takes the members' most common choice, the first member's in a tie, or the geometric median of real actions."""
+
+    def __init__(self, model: MLP, policies: list[Policy], keys: NDArray[np.uint32], mode: int) -> None:
+        self._choosing = not isinstance(model.actions, Box)
         self._members = [
-            Actor(network._replace(weights=weights), keys + np.uint32(_APART * index % 2**32), mode)
-            for index, weights in enumerate(network.weights)
+            model.actor(policy, keys + np.uint32(_APART * index % 2**32), mode) for index, policy in enumerate(policies)
         ]
-        self.actions: Singles = np.zeros_like(self._members[0].actions)
+        self.actions = np.zeros_like(self._members[0].actions)
 
     def act(self, rows: Floats, counter: int = 0) -> bool:
         if not all(member.act(rows, counter) for member in self._members):

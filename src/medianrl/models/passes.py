@@ -31,8 +31,9 @@ CATEGORY = -1.0
 
 
 class Network(NamedTuple):
+    """A policy in the form that kernels read."""
+
     weights: Singles
-    """For an ensemble, which no kernel takes, a row per member."""
     layers: Ints
     """Per layer: inputs, outputs, first input row, first output row, offset of the weights, offset of the bias."""
     rows: int

@@ -1,6 +1,11 @@
-"""Where episodes' steps lie on a tape: each step's live episodes follow one another, padded to whole tiles."""
+"""The compiled network's record of a batch, and the backward pass over it.
 
-from typing import Any, NamedTuple
+On the tape, each step's live episodes follow one another, padded to whole tiles. The backward pass copies one group's
+steps into a sheet of their own, so a group's gradient has the same bits whichever other groups shared the tape.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +14,12 @@ from medianrl.core.arrays import Floats, Ints, Singles
 from medianrl.engine.compiling import kernel, subroutine
 from medianrl.engine.lanes import WIDTH
 from medianrl.engine.memory import lane_buffer, load, round_up, store
-from medianrl.learners.estimators import Estimator, weigh_steps
 from medianrl.models.passes import COLUMNS, SHEET_STRIDE, Network, backward, forward
 
 
 class Places(NamedTuple):
+    """Where each step of each episode lies on a tape."""
+
     live: NDArray[np.bool_]
     """[step, episode]"""
     columns: Ints
@@ -28,57 +34,105 @@ def find_places(lengths: Ints) -> Places:
     return Places(live, (padded.cumsum() - padded)[:, None] + live.cumsum(axis=1) - 1, int(padded.sum()))
 
 
-class Differentiator:
-    """The memory for `sum_gradients`."""
+@dataclass
+class Tape:
+    """The `Trace` of an `MLP`. Its output rows hold the scores: the derivatives of each action's log-probability."""
 
-    def __init__(self, rows: int, longest: int, group_size: int) -> None:
-        self._cursors, self._weights = np.zeros(longest, np.int64), np.zeros((longest + 1, group_size))
-        self._sheet = lane_buffer((rows + 1) * SHEET_STRIDE)
+    network: Network
+    positions: Ints
+    """Where each parameter lies among the network's weights."""
+    tiles: Singles
+    groups: Ints
+    lengths: Ints
+    sheet: Singles | None = None
+    """Scratch memory for the backward pass, if the caller keeps some."""
+    measured: int = 0
+    """How many of an observation's numbers `gradients` is to take the moments of: none or all."""
 
-    def sums(self, job: Any, groups: Ints, tape: Singles, rewards: Any, lengths: Ints) -> Floats:
-        from medianrl.learners.critic import criticise
+    def gradients(self, weights: Floats) -> Floats:
+        size, sheet = len(self.network.weights), new_sheet(self.network) if self.sheet is None else self.sheet
+        sums = np.zeros((len(self.groups), size + 2 * self.measured))
+        scratch = np.empty(len(weights), np.int64), np.empty(len(self.lengths)), sheet
+        _sum_gradients(self.network, self.groups, self.tiles, weights, self.lengths, *scratch, sums)
+        self.moments = sums[:, size:].copy()
+        """Per group: each number's mean, then its summed squared offsets from that."""
+        return sums.take(self.positions, axis=1)
 
-        assert job.estimator
-        sums = np.zeros((len(groups), len(job.network.weights) + 2 * job.measured))
-        scratch = self._cursors, self._weights, self._sheet
-        estimator, equations = criticise(job, groups, tape, rewards, lengths) if job.critics else (job.estimator, None)
-        sum_gradients(job.network, estimator, groups, tape, rewards, lengths, *scratch, sums)
-        if job.earlier:
-            rescore(job.network, job.earlier, tape, lengths)
-            sums -= self.sums(job._replace(network=job.earlier.network, earlier=None), groups, tape, rewards, lengths)
-        return sums if equations is None else np.hstack([sums, equations])
+    def inputs(self) -> Singles:
+        count, _, first = self.network.layers[0, :3]
+        tile, lane = np.divmod(find_places(self.lengths).columns, WIDTH)
+        return self._rows(first, count)[tile, :, lane]
+
+    def _rows(self, first: int, count: int) -> Singles:
+        """A view of some of the tiles' rows, as [tile, row, lane]."""
+        size = self.network.rows * WIDTH
+        return self.tiles[: len(self.tiles) // size * size].reshape(-1, self.network.rows, WIDTH)[
+            :, first : first + count
+        ]
+
+    def under(self, earlier: Network, per_step: bool) -> tuple["Tape", Floats]:
+        """Rewrite the tape as `earlier` would score the same actions, times their importance weights, and give those.
+
+        A weight is that of the step's own action, or of its whole episode.
+        """
+        (live, columns, width), network = find_places(self.lengths), self.network
+        outputs, (tile, lane) = (
+            self._rows(network.layers[-1, 3], network.layers[-1, 1]),
+            np.divmod(columns[live], WIDTH),
+        )
+        scores = outputs[tile, :, lane].astype(np.float64)
+        _forward(network, self.tiles, width // WIDTH)
+        now = outputs[tile, :, lane].astype(np.float64)
+        _forward(earlier, self.tiles, width // WIDTH)
+        then = outputs[tile, :, lane].astype(np.float64)
+
+        with np.errstate(all="ignore"):  # the server takes no step that is not finite
+            if network.heads.shape[1] == 1:
+                edges = network.heads[:-1, 0].cumsum().astype(np.intp)
+                heads = list(map(_softmax, *(np.split(array, edges, axis=1) for array in (scores, now, then))))
+                scores, log_ratios = np.hstack([head[0] for head in heads]), sum(head[1] for head in heads)
+            else:
+                scores, log_ratios = _gaussian(scores, now, then)
+            owners = np.arange(len(scores)) if per_step else live.nonzero()[1]
+            ratios = np.exp(np.bincount(owners, log_ratios))
+            outputs[tile, :, lane] = scores * ratios[owners, None]
+        return replace(self, network=earlier), ratios
+
+
+def new_sheet(network: Network) -> Singles:
+    """Its last row is for the steps' weights."""
+    return lane_buffer((network.rows + 1) * SHEET_STRIDE)
 
 
 @kernel
-def sum_gradients(
+def _sum_gradients(
     network: Network,
-    estimator: Estimator,
     groups: Ints,
     tape: Singles,
-    rewards: Singles,
+    weights: Floats,
     lengths: Ints,
     cursors: Ints,
-    weights: Floats,
+    gathered: Floats,
     sheet: Singles,
     gradients: Floats,
 ) -> None:
-    """Add each group's weighted scores to its row of `gradients`. The sheet's last row is for the step weights.
-
-    If those rows are longer than the weights, the rest gets the moments of each observed number: see `Played`.
-    """
+    """Add each group's weighted scores to its row of `gradients`. Any room left in the row gets its moments."""
     _find_steps(lengths, cursors)
     sheet_weights = sheet[network.rows * SHEET_STRIDE :]
     first = 0
     for group in range(len(groups)):
         own_lengths = lengths[first : first + groups[group, 2]]
-        filled, shortest = 0, len(cursors)
+        filled, shortest, longest = 0, len(cursors), 0
         for length in own_lengths:
-            shortest = min(shortest, length)
-        for time in range(weigh_steps(estimator, rewards, first, own_lengths, weights)):
-            row, live = weights[time], len(own_lengths) * (time < shortest)
-            for episode in range(live, len(own_lengths)):  # in place, move the live episodes' weights to the front
-                row[live] = row[episode]
-                live += time < own_lengths[episode]
+            shortest, longest = min(shortest, length), max(longest, length)
+        for time in range(longest):
+            row, live = weights[time, first:], len(own_lengths)
+            if time >= shortest:  # some episodes have ended, and the tape has no columns for them
+                live = 0
+                for episode in range(len(own_lengths)):
+                    gathered[live] = row[episode]
+                    live += time < own_lengths[episode]
+                row = gathered
             copied = 0
             while copied < live:
                 column = cursors[time] + copied
@@ -148,38 +202,6 @@ def _pass_back(network: Network, sheet: Singles, columns: int, gradient: Floats,
             score = row * SHEET_STRIDE + vector * WIDTH
             store(sheet, score, load(sheet, score) * load(sheet, network.rows * SHEET_STRIDE + vector * WIDTH))
     backward(network, sheet, columns, gradient, upcoming)
-
-
-class Earlier(NamedTuple):
-    network: Network
-    per_step: bool
-    """Whether a score's importance weight is that of its own action, or of its whole episode."""
-    weights: list[Floats]
-    """`rescore` appends those that it used."""
-
-
-def rescore(network: Network, earlier: Earlier, tape: Singles, lengths: Ints) -> None:
-    """Turn `network`'s tape into `earlier`'s for the same actions, each score times its importance weight."""
-    live, columns, width = find_places(lengths)
-    tiles, first = width // WIDTH, network.layers[-1, 3]
-    outputs = tape[: width * network.rows].reshape(tiles, -1, WIDTH)[:, first : first + network.layers[-1, 1]]
-    tile, lane = np.divmod(columns[live], WIDTH)
-    scores = outputs[tile, :, lane].astype(np.float64)
-    _forward(network, tape, tiles)
-    now = outputs[tile, :, lane].astype(np.float64)
-    _forward(earlier.network, tape, tiles)
-    then = outputs[tile, :, lane].astype(np.float64)
-
-    with np.errstate(all="ignore"):  # the server takes no step that is not finite
-        if network.heads.shape[1] == 1:
-            edges = network.heads[:-1, 0].cumsum().astype(np.intp)
-            heads = list(map(_softmax, *(np.split(array, edges, axis=1) for array in (scores, now, then))))
-            scores, log_ratios = np.hstack([head[0] for head in heads]), sum(head[1] for head in heads)
-        else:
-            scores, log_ratios = _gaussian(scores, now, then)
-        owners = np.arange(len(scores)) if earlier.per_step else live.nonzero()[1]
-        earlier.weights.append(weights := np.exp(np.bincount(owners, log_ratios)))
-        outputs[tile, :, lane] = scores * weights[owners, None]
 
 
 @kernel

@@ -20,21 +20,6 @@ Positive = Annotated[Real, Field(gt=0, le=1e30)]
 Folder = Annotated[Path, BeforeValidator(as_path)]
 Keywords = Annotated[dict[str, Any], BeforeValidator(as_keywords)]
 
-_STEPPING = ("optimizer", "step_size", "schedule")
-_OWN_OPTIONS = {
-    "gm-fedreinforce": (*_STEPPING, "max_kl", "stand_ins"),
-    "certified": ("constants", "delta", "budget"),
-    "fedpg-br": (*_STEPPING, "server_episodes", "importance", "ratio_limit"),
-    "byzpg": (*_STEPPING, "server_episodes", "importance", "refresh"),
-    "ensemble": (*_STEPPING, "groups"),
-}
-
-
-def foreign_options(algorithm: str) -> dict[str, str]:
-    """The options that `algorithm` does not read, each with the first algorithm that does."""
-    owners = {name: owner for owner, names in reversed(_OWN_OPTIONS.items()) for name in names}
-    return {name: owner for name, owner in owners.items() if name not in _OWN_OPTIONS[algorithm]}
-
 
 class Options(Checked):
     env: Any = Field(

@@ -1,10 +1,10 @@
-"""Playing many agents' episodes of a compiled environment on a pool of threads."""
+"""The sampler for compiled environments. With the built-in network, environment and policy run as one kernel."""
 
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numba.core.errors import NumbaError
@@ -19,99 +19,94 @@ from medianrl.engine.snapshots import fingerprint
 from medianrl.envs.compiled import CompiledEnv, CompiledTask
 from medianrl.envs.stepping import OnLanes, Stepper, not_compilable
 from medianrl.models.distributions import act
-from medianrl.models.mlp import open_actor
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Batch
 from medianrl.models.passes import Network, encode
-from medianrl.models.tape import Differentiator
-from medianrl.sampling.sampler import GROUP_LIMIT, Blocks, Job, Played
+from medianrl.models.tape import Tape, new_sheet
+from medianrl.sampling.sampler import Blocks, Job, Result
 
 # Work is counted in weights visited. Below about half a millisecond of it, waking threads costs more than it saves.
 _STEP_OVERHEAD, _WORTH_SHARING = 150, 5_000_000
-KEY_ROWS = 2
+_KEY_ROWS = 2
 
 
-class CompiledSimulator:
+class CompiledSampler:
     def __init__(self, task: CompiledTask, workers: int) -> None:
         self._task, self._workers, self._roll_out = task, workers, rollout_kernel(task.env)
-        self._pool = ThreadPoolExecutor(workers, "medianrl")
-        self._own = threading.local()
+        self._pool, self._per_thread = ThreadPoolExecutor(workers, "medianrl"), threading.local()
         self._episode_length: float = task.horizon
 
-    def play(self, job: Job) -> Iterator[Played]:
-        if job.network.weights.ndim > 1:
-            yield from (self._play_ensemble(job, groups) for groups in Blocks(job.agents, job.episodes))
+    def collect(self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
+        task, model = self._task, job.policy.model
+        if not isinstance(model, MLP):
+            yield from (consume(self._play_from_python(job, groups)) for groups in Blocks(job.agents, job.episodes))
             return
-        task, recorded = self._task, self._task.horizon if job.estimator else 0
+        network, recorded = job.policy.packed, task.horizon * job.recording
         # The lanes of a block share their constants.
-        lane_bytes = None if task.agents_differ else bytes_per_lane(job.network.rows, max(recorded, 1))
+        lane_bytes = None if task.agents_differ else 4 * (network.rows + 1) * max(recorded, 1)
         blocks = Blocks(job.agents, job.episodes, lane_bytes, self._workers)
 
-        def play_block(groups: Ints) -> Played:
-            sampler = self._sampler(job.network.rows, recorded, blocks.capacity)
-            return sampler.play(job, groups, task.settings_of(groups[0, 0]), task.horizon)
+        def play_block(groups: Ints) -> Result:
+            return consume(self.play(job, groups, blocks.capacity))
 
-        work = len(job.agents) * len(job.episodes) * self._episode_length * (len(job.network.weights) + _STEP_OVERHEAD)
-        results: Iterator[Played] = map(play_block, blocks)
-        if min(self._workers, len(blocks)) > 1 and work > _WORTH_SHARING:
-            results = shared_out(play_block, blocks, self._pool, self._workers - 1)
+        work = len(job.agents) * len(job.episodes) * self._episode_length * (len(network.weights) + _STEP_OVERHEAD)
         try:
-            for played in results:
-                yield played
+            if min(self._workers, len(blocks)) > 1 and work > _WORTH_SHARING:
+                yield from shared_out(play_block, blocks, self._pool, self._workers - 1)
+            else:
+                yield from map(play_block, blocks)
         except NumbaError as error:
             raise not_compilable(error) from error
-        self._episode_length = played.lengths.sum() / len(played.lengths)
 
-    def _play_ensemble(self, job: Job, groups: Ints) -> Played:
-        """Its vote is taken in Python, and it is only ever evaluated."""
+    def play(self, job: Job, groups: Ints, capacity: int) -> Batch:
+        """One block, with an MLP. The batch lies in this thread's buffers, which hold `capacity` episodes."""
+        task, model, network = self._task, cast(MLP, job.policy.model), job.policy.packed
+        memory, recorded = getattr(self._per_thread, "memory", None), task.horizon * job.recording
+        if not memory or memory.shape != (network.rows, recorded) or memory.capacity < capacity:
+            memory = self._per_thread.memory = _Memory(task.env, network, recorded, capacity)
+        count = int(groups[:, 2].sum())
+        returns, lengths = np.empty(count), np.empty(count, np.int64)
+        write_keys(memory.keys, job.stream, groups)
+        setting = task.settings_of(groups[0, 0]), task.horizon, job.mode
+        self._roll_out(network, *setting, memory.lanes, memory.playing, memory.tape, memory.rewards, lengths, returns)
+        self._episode_length = lengths.sum() / count
+        measured = model.observations.size * job.measuring
+        tape = Tape(network, model.packing.positions, memory.tape, groups, lengths, memory.sheet, measured)
+        return Batch(groups, lengths, returns, memory.rewards, tape=tape)
+
+    def _play_from_python(self, job: Job, groups: Ints) -> Batch:
+        """One group, with any model."""
         (agent, first, count), task = groups[0], self._task
+        stepper, steps = OnLanes(task.env, task.settings_of(agent)), task.horizon * job.recording
+        returns, lengths, terminated = np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool)
+        rewards, seen = np.zeros((steps, count)), np.zeros((steps + 1, count, task.observations.size))
+        actions = np.zeros((steps, count, task.actions.size), np.float32)
         own = job._replace(agents=groups[:, 0], episodes=range(first, first + count))
-        returns, lengths = np.zeros(count), np.zeros(count, np.int64)
-        for step in play_stepwise(OnLanes(task.env, task.settings_of(agent)), own, task.horizon):
-            returns[step.episodes] += step.result[-2]
-            lengths[step.episodes] += 1
-        return Played(groups, returns, lengths, np.empty((1, 0)))
-
-    def _sampler(self, rows: int, recorded: int, capacity: int) -> "Sampler":
-        sampler: Sampler | None = getattr(self._own, "sampler", None)
-        if not sampler or (self._own.rows, sampler.recorded) != (rows, recorded) or sampler.capacity < capacity:
-            sampler = Sampler(self._roll_out, lane_rows(self._task.env), rows, recorded, capacity)
-            self._own.sampler, self._own.rows = sampler, rows
-        return sampler
+        for step in play_stepwise(stepper, own, task.horizon):
+            time, live, (reward, ended) = step.time, step.episodes, step.result[-2:]
+            returns[live] += reward
+            lengths[live], terminated[live] = time + 1, ended
+            if job.recording:
+                rewards[time, live], actions[time, live] = reward, step.action.T
+                seen[time : time + 2, live] = step.observation.T, stepper.observe(step.result[:-2]).T
+        keys = episode_keys(job.stream, agent, first, count)
+        return Batch(groups, lengths, returns, rewards, seen, actions, terminated, keys)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
-def bytes_per_lane(rows: int, horizon: int) -> int:
-    """What recording one episode takes, with `rows` rows in a tile."""
-    return 4 * horizon * (rows + 1)
+class _Memory:
+    """One thread's buffers, for blocks of up to `capacity` episodes with `recorded` steps each."""
 
-
-class Sampler:
-    """Plays blocks of up to `capacity` episodes, with room to record `recorded` steps of each."""
-
-    def __init__(self, roll_out: Callable[..., None], lane_rows: int, rows: int, recorded: int, capacity: int) -> None:
-        self._roll_out, self.recorded, self.capacity = roll_out, recorded, capacity
-        width = round_up(capacity, WIDTH)
-        self._lanes = lane_buffer(lane_rows * width)[: lane_rows * width].reshape(-1, width)
-        self._keys = self._lanes[:KEY_ROWS].view(np.uint32)
-        self._playing = np.zeros(width, np.uint32)
-        self._tape = lane_buffer((max(recorded, 1) * width + WIDTH) * rows)
-        self._rewards = np.zeros((recorded, width), np.float32)
-        self._differentiator = Differentiator(rows, recorded, min(capacity, GROUP_LIMIT))
-
-    def play(self, job: Job, groups: Ints, constants: Any, horizon: int) -> Played:
-        count = int(groups[:, 2].sum())
-        returns, lengths = np.empty(count), np.empty(count, np.int64)
-        record = self._tape, self._rewards, lengths
-        write_keys(self._keys, job.stream, groups)
-        self._roll_out(job.network, constants, horizon, job.mode, self._lanes, self._playing, *record, returns)
-        sums = self._differentiator.sums(job, groups, *record) if job.estimator else np.empty((len(groups), 0))
-        return Played(groups, returns, lengths, sums)
-
-
-def lane_rows(env: CompiledEnv) -> int:
-    """The rows of a rollout's `lanes`: the key and the state, then the step's reward, its end flag and the action."""
-    return KEY_ROWS + env.state_size + 2 + env.actions.size
+    def __init__(self, env: CompiledEnv, network: Network, recorded: int, capacity: int) -> None:
+        self.shape, self.capacity, width = (network.rows, recorded), capacity, round_up(capacity, WIDTH)
+        # Per episode: its key and its state, then the step's reward, its end flag and the action.
+        rows = _KEY_ROWS + env.state_size + 2 + env.actions.size
+        self.lanes = lane_buffer(rows * width)[: rows * width].reshape(-1, width)
+        self.keys, self.playing = self.lanes[:_KEY_ROWS].view(np.uint32), np.zeros(width, np.uint32)
+        self.tape, self.sheet = lane_buffer((max(recorded, 1) * width + WIDTH) * network.rows), new_sheet(network)
+        self.rewards = np.zeros((recorded, width), np.float32)
 
 
 def rollout_kernel(env: CompiledEnv) -> Callable[..., None]:
@@ -123,7 +118,7 @@ def rollout_kernel(env: CompiledEnv) -> Callable[..., None]:
 def _compile(
     reset: Any, observe: Any, step: Any, state_size: int, action_size: int, mark: bytes
 ) -> Callable[..., None]:
-    kept_rows = KEY_ROWS + state_size
+    kept_rows = _KEY_ROWS + state_size
 
     def roll_out(
         network: Network,
@@ -142,7 +137,7 @@ def _compile(
         If `rewards[step, episode]` has rows, it is filled and each step's tiles are appended to `tape`.
         Otherwise every step reuses the same tiles.
         """
-        keys, state, actions = lanes[:KEY_ROWS], lanes[KEY_ROWS:], lanes[kept_rows + 2 :]
+        keys, state, actions = lanes[:_KEY_ROWS], lanes[_KEY_ROWS:], lanes[kept_rows + 2 :]
         reward_row, end_row = lanes[kept_rows], lanes[kept_rows + 1]
         stride, tile_size, recording = lanes.shape[1], network.rows * WIDTH, len(rewards) > 0
         live, start = len(lengths), 0
@@ -205,7 +200,7 @@ def _drop_finished(rows: Singles, ended: Singles, playing: Any, lengths: Ints, l
 
 
 class Step(NamedTuple):
-    """Arrays have a column for each episode that still goes on."""
+    """One step of `play_stepwise`. Arrays have a column for each episode that still goes on."""
 
     time: int
     episodes: Ints
@@ -219,11 +214,11 @@ class Step(NamedTuple):
 
 
 def play_stepwise(stepper: Stepper, job: Job, horizon: int) -> Iterator[Step]:
-    """The episodes of the job's first agent."""
+    """Play the job's first agent from Python, to look at every step. The draws are those of the compiled rollout."""
     keys = episode_keys(job.stream, int(job.agents[0]), job.episodes.start, len(job.episodes))
     state, episodes = stepper.reset(keys), np.arange(len(job.episodes))
     for time in range(horizon):
-        actor, observation = open_actor(job.network, keys, job.mode), stepper.observe(state)
+        actor, observation = job.policy.model.actor(job.policy, keys, job.mode), stepper.observe(state)
         actor.act(np.ascontiguousarray(observation.T), 2 * time)
         action = actor.actions.T.astype(np.float64)
         result = stepper.step(state, action, keys, time)

@@ -1,6 +1,6 @@
-"""Choosing the simulator for a task, and evaluating a policy on it."""
+"""Choosing the sampler for a task, and evaluating a policy with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 
 import numpy as np
@@ -9,42 +9,25 @@ from medianrl.core.arrays import Floats
 from medianrl.core.errors import AgentFailure, InputError
 from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.task import Task
-from medianrl.models.distributions import GREEDY, SAMPLED
-from medianrl.models.mlp import Packing
-from medianrl.models.model import Policy
-from medianrl.options.schema import Options
-from medianrl.sampling.compiled import CompiledSimulator
-from medianrl.sampling.sampler import Job, Simulator
+from medianrl.models.model import GREEDY, SAMPLED, Batch, Policy
+from medianrl.sampling.compiled import CompiledSampler
+from medianrl.sampling.sampler import Job, Sampler
+
+_FLOAT32_ROUNDING = 1e-6
 
 
-def check_simulator(options: Options) -> None:
-    """Refuse, without starting anything, what `open_simulator` could not do."""
-    if options.ray:
-        from medianrl.transport.ray import check_address
-
-        if options.one_instance:
-            raise InputError("one_instance: keeps each agent's environment in this process, so it cannot run on Ray")
-        check_address(options.ray)
-
-
-def open_simulator(task: Task, workers: int, options: Options | None = None) -> Simulator:
-    """Only training gives `options`: evaluation stays on this machine."""
-    if options and options.ray:
-        from medianrl.transport.ray import RaySimulator
-
-        check_simulator(options)
-        return RaySimulator(task, options.ray, options)
+def open_sampler(task: Task, workers: int) -> Sampler:
     if isinstance(task, CompiledTask):
-        return CompiledSimulator(task, workers)
+        return CompiledSampler(task, workers)
 
-    from medianrl.sampling.gym import GymSimulator  # Gymnasium is slow to import
+    from medianrl.sampling.gym import GymSampler  # Gymnasium is slow to import
 
-    return GymSimulator(task, workers)  # type: ignore[arg-type]
+    return GymSampler(task, workers)  # type: ignore[arg-type]
 
 
 def check_fit(policy: Policy, task: Task, owner: str = "the policy") -> None:
     for kind in ("observations", "actions"):
-        ours, theirs = getattr(policy.architecture, kind), getattr(task, kind)
+        ours, theirs = getattr(policy.model, kind), getattr(task, kind)
         if ours != theirs:
             raise InputError(
                 f"{owner} does not fit the environment's {kind}: it has {ours!r:.150}, not {theirs!r:.150}"
@@ -56,21 +39,16 @@ def play_returns(
 ) -> Floats:
     """The undiscounted returns, as [agent, episode]."""
     check_fit(policy, task)
-    network = Packing(policy.architecture).network(policy.params, policy.scaling)
-    job = Job(network, stream, np.array(agents), range(episodes), GREEDY if greedy else SAMPLED)
-    with closing(open_simulator(task, workers)) as simulator:
-        return np.concatenate(list(_returns(simulator, job))).reshape(len(agents), episodes)
+    job = Job(policy, stream, np.array(agents), range(episodes), GREEDY if greedy else SAMPLED)
+    with closing(open_sampler(task, workers)) as sampler:
+        return np.concatenate(list(sampler.collect(job, _returns))).reshape(len(agents), episodes)
 
 
-def _returns(simulator: Simulator, job: Job) -> Iterator[Floats]:
-    for played in simulator.play(job):
-        if played.failure or not np.isfinite(played.returns).all():
-            failure = played.failure or "a reward is a NaN or an infinity"
-            raise AgentFailure(f"agent {played.groups[0, 0]}'s environment failed: {failure}")
-        yield played.returns
-
-
-_FLOAT32_ROUNDING = 1e-6
+def _returns(batch: Batch) -> Floats:
+    if batch.failure or not np.isfinite(batch.returns).all():
+        failure = batch.failure or "a reward is a NaN or an infinity"
+        raise AgentFailure(f"agent {batch.groups[0, 0]}'s environment failed: {failure}")
+    return batch.returns
 
 
 def sample_returns(

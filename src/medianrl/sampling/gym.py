@@ -21,9 +21,10 @@ from medianrl.core.worker import ProcessWorker, WorkerError
 from medianrl.envs.catalogue import IN_WORKER
 from medianrl.envs.gym import GymTask, close_env, portable
 from medianrl.envs.task import DEFAULT_HORIZON
-from medianrl.sampling.gym_rollout import WAVE, Player, Wave, failed, replay
+from medianrl.models.model import Batch
+from medianrl.sampling.gym_rollout import WAVE, Player, Wave, failed, joined
 from medianrl.sampling.gym_sharing import refuse_shared_simulator
-from medianrl.sampling.sampler import Blocks, Job, Played
+from medianrl.sampling.sampler import Blocks, Job, Result
 
 
 class _Share(NamedTuple):
@@ -35,7 +36,7 @@ class _Share(NamedTuple):
     episodes: int
 
 
-class GymSimulator:
+class GymSampler:
     def __init__(self, task: GymTask, workers: int) -> None:
         self._task, self._workers, self._stopping = task, workers, threading.Event()
         self._pool = _player_pool(task, workers, Player(task, self._stopping))
@@ -44,7 +45,7 @@ class GymSimulator:
         # A stored run and a fleet's server state the default like any other horizon.
         self._tell_of_cut = task.horizon == DEFAULT_HORIZON
 
-    def play(self, job: Job) -> Iterator[Played]:
+    def collect(self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
         side_by_side = len(job.episodes) > 1 or self._task.is_vector or min(self._workers, len(job.agents)) > 1
         if self._may_share and side_by_side:  # before any worker process could disturb it
             refuse_shared_simulator(self._task)
@@ -56,7 +57,7 @@ class GymSimulator:
             waves = [wave for result in islice(results, len(self._shares(groups))) for wave in result]
             self._check_rewards(waves)
             self._report_cut(waves)
-            yield replay(job, groups, waves)
+            yield consume(joined(job, groups, waves))
 
     def _on_instances(self, shares: Iterable[_Share]) -> Iterator[list[Wave]]:
         """The shares' results, in order. Each is bound to the thread of its agent's instance, so no pool can help."""

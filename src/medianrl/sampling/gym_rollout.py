@@ -1,4 +1,4 @@
-"""Environments that play one episode each, side by side.
+"""Playing episodes of a Gymnasium environment, several side by side so that the policy runs on a batch.
 
 Nothing starts a second episode before all have finished, so short episodes are no likelier to count than long ones.
 """
@@ -17,12 +17,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from medianrl.core.arrays import Floats, Ints
 from medianrl.core.errors import cause
 from medianrl.core.spaces import numbers
-from medianrl.engine.noise import advanced, episode_keys
+from medianrl.engine.noise import episode_keys
 from medianrl.envs.gym import GymTask, close_env, exits_as_errors
 from medianrl.envs.task import Task
-from medianrl.models.mlp import Actor, open_actor
-from medianrl.models.tape import Differentiator, find_places
-from medianrl.sampling.sampler import Job, Played
+from medianrl.models.model import Batch
+from medianrl.sampling.sampler import Job
 
 _RETURNS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 WAVE = 16
@@ -56,8 +55,8 @@ class Instances:
         for lane, (env, seed) in enumerate(zip(self._envs, seeds, strict=False)):
             rows[lane] = self._task.observations.flatten(_returned("reset", env.reset(seed=seed))[0])
 
-    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats) -> list[int]:
-        """Write the observations and `rewards[lane, 0]` of the `live` lanes, and return those that go on."""
+    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats, terminations: Any) -> list[int]:
+        """Write the `live` lanes' observations, `rewards[lane, 0]` and terminations, and return those that go on."""
         envs, flatten, shape, going = self._envs, self._task.observations.flatten, self._row_shape, []
         actions = self._task.actions.one_by_one(actions)
         for lane in live:
@@ -71,6 +70,8 @@ class Instances:
                     going.append(lane)
                 elif isinstance(ended, dict | str):
                     raise TypeError
+                else:
+                    terminations[lane] = terminated
             except (TypeError, ValueError):
                 _read_step(self._task, result, ())
                 raise
@@ -94,13 +95,13 @@ class Vector:
         seen, _ = _returned("reset", self._env.reset(seed=seeds[0]))
         rows[:] = self._task.observations.flatten(seen, (self.width,))[: len(rows)]
 
-    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats) -> list[int]:
+    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats, terminations: Any) -> list[int]:
         if len(actions) < self.width:
             actions = actions[np.arange(self.width) % len(actions)]
         result = self._env.step(actions.astype(self._dtype, copy=False))
         seen, earned, terminated, truncated = _read_step(self._task, result, (self.width,))
         lanes, ended = np.array(live), np.logical_or(terminated, truncated)
-        rows[lanes], rewards[lanes, 0] = seen[lanes], earned[lanes]
+        rows[lanes], rewards[lanes, 0], terminations[lanes] = seen[lanes], earned[lanes], terminated[lanes]
         if self._needs_reset and ended.any():
             self._env.reset(options={"reset_mask": ended})
         return list(lanes[~ended[lanes]].tolist())
@@ -115,15 +116,17 @@ class Wave(NamedTuple):
     lengths: Ints
     rewards: Floats
     """[step, episode], zero after an episode's end."""
-    observations: Floats
-    """[step, episode, number]; no steps unless the job has an estimator."""
+    observations: Any = None
+    actions: Any = None
+    terminated: Any = None
+    """These three are as in a `Batch`. The first two have no steps unless the job is recording."""
     failure: str | None = None
     cut: bool = False
     """Whether the horizon ended an episode that would have gone on."""
 
 
 def failed(count: int, failure: str) -> Wave:
-    return Wave(np.zeros(count, np.int64), np.zeros((0, count)), np.zeros((0, count, 0)), failure)
+    return Wave(np.zeros(count, np.int64), np.zeros((0, count)), failure=failure)
 
 
 def _located(error: Exception) -> str:
@@ -138,7 +141,7 @@ class Player:
 
     def __init__(self, task: GymTask, stopping: threading.Event, instance: Any = None) -> None:
         self._task, self._stopping, self._instance = task, stopping, instance
-        self._batches: dict[tuple[int, int], Instances | Vector] = {}
+        self._envs: dict[tuple[int, int], Instances | Vector] = {}
 
     def play(self, job: Job, agent: int, first: int, count: int) -> list[Wave]:
         """The waves up to the first that fails."""
@@ -146,18 +149,18 @@ class Player:
         name = agent % len(self._task.settings), count if self._task.make_vector else 0
         while done < count and not self._stopping.is_set():
             try:
-                batch = self._batches[name] = self._batches.get(name) or self._new_batch(*name)
+                envs = self._envs[name] = self._envs.get(name) or self._make_envs(*name)
             except Exception as error:
                 return [failed(count, _located(error))]
-            waves.append(self._play_wave(job, batch, keys[:, done : done + batch.width]))
-            done += batch.width
+            waves.append(self._play_wave(job, envs, keys[:, done : done + envs.width]))
+            done += envs.width
             if waves[-1].failure:
                 if self._instance is None:  # it may be broken for good
-                    self._batches.pop(name).close()
+                    self._envs.pop(name).close()
                 break
         return waves
 
-    def _new_batch(self, agent: int, count: int) -> Instances | Vector:
+    def _make_envs(self, agent: int, count: int) -> Instances | Vector:
         task = self._task
         if task.make_vector:
             return Vector(task, task.make_vector(num_envs=count, **task.settings[agent]))
@@ -166,66 +169,62 @@ class Player:
         width = min(WAVE, max(_MOST_INSTANCES // len(task.settings), 1)) if self._instance is None else 1
         return Vector(task, env) if isinstance(env, VectorEnv) else Instances(task, env, make, width)
 
-    def _play_wave(self, job: Job, batch: Instances | Vector, keys: Any) -> Wave:
+    def _play_wave(self, job: Job, envs: Instances | Vector, keys: Any) -> Wave:
         task, count = self._task, keys.shape[1]
-        actor, rows = open_actor(job.network, keys, job.mode), np.zeros((count, task.observations.size))
-        live, lengths, seen, failure = list(range(count)), np.zeros(count, np.int64), [], None
+        actor, rows = job.policy.model.actor(job.policy, keys, job.mode), np.zeros((count, task.observations.size))
+        live, lengths, terminated = list(range(count)), np.zeros(count, np.int64), np.zeros(count, bool)
+        seen, taken, failure = [], [], None
         earned: list[Floats] = []
         try:
             with exits_as_errors():
-                batch.reset((keys[1] >> 1).tolist(), rows)
+                envs.reset((keys[1] >> 1).tolist(), rows)
                 # No action is taken on an observation that is not finite.
                 while live and len(earned) < task.horizon and actor.act(rows, 2 * len(earned)):
                     if self._stopping.is_set():
                         raise CancelledError
-                    if job.estimator:
+                    if job.recording:
                         seen.append(rows.copy())
+                        taken.append(actor.actions.copy())
                     rewards = np.zeros((count, 1))
-                    going = batch.step(task.actions.to_env(actor.actions), live, rows, rewards)
+                    going = envs.step(task.actions.to_env(actor.actions), live, rows, rewards, terminated)
                     earned.append(rewards)
                     if len(going) < len(live):
                         lengths[live], live = len(earned), going
         except Exception as error:
             failure = _located(error)
         lengths[live] = len(earned)
-        wave = Wave(lengths, np.reshape(earned, (-1, count)), np.reshape(seen, (-1, *rows.shape)))
-        return wave._replace(failure=failure or self._fault(wave, rows), cut=bool(live))
+        wave = Wave(lengths, np.reshape(earned, (-1, count)), np.array([*seen, rows]), np.array(taken), terminated)
+        return wave._replace(failure=failure or self._fault(wave), cut=bool(live))
 
-    def _fault(self, wave: Wave, last_rows: Floats) -> str | None:
-        if fault := self._task.observations.fault(last_rows) or self._task.observations.fault(wave.observations):
+    def _fault(self, wave: Wave) -> str | None:
+        if fault := self._task.observations.fault(wave.observations):
             return f"an observation {fault}"
         if not (abs(wave.rewards) < 1e38).all():
             return "a reward is a NaN or an infinity"
         return None
 
     def close(self) -> None:
-        while self._batches and self._instance is None:
-            self._batches.popitem()[1].close()
+        while self._envs and self._instance is None:
+            self._envs.popitem()[1].close()
 
 
-def replay(job: Job, groups: Ints, waves: list[Wave]) -> Played:
+def joined(job: Job, groups: Ints, waves: list[Wave]) -> Batch:
+    """One group's waves, side by side."""
     lengths = np.concatenate([wave.lengths for wave in waves])
     if failure := next((wave.failure for wave in waves if wave.failure), None):
-        return Played(groups, np.zeros(len(lengths)), lengths, np.empty((1, 0)), failure)
+        return Batch(groups, lengths, np.zeros(len(lengths)), failure=failure)
     # Added step by step, so that the bits do not depend on the waves' widths.
     returns = np.concatenate([wave.rewards.cumsum(axis=0)[-1] for wave in waves])
-    if not job.estimator:
-        return Played(groups, returns, lengths, np.empty((1, 0)))
+    if not job.recording:
+        return Batch(groups, lengths, returns)
 
-    live, columns, width = find_places(lengths)
-    rows = np.zeros((width, waves[0].observations.shape[2]))
-    rewards, first = np.zeros(live.shape), 0
-    for wave in waves:
-        own = np.s_[: len(wave.rewards), first : first + len(wave.lengths)]
-        rows[columns[own][live[own]]], rewards[own] = wave.observations[live[own]], wave.rewards
-        first += len(wave.lengths)
-    keys, (times, episodes) = np.zeros((2, len(rows)), np.uint32), live.nonzero()
-    keys[:, columns[live]] = advanced(episode_keys(job.stream, *groups[0])[:, episodes], 2 * times)
+    def padded(name: str) -> Any:
+        parts, first = [getattr(wave, name) for wave in waves], 0
+        whole = np.zeros((max(map(len, parts)), len(lengths), *parts[0].shape[2:]), parts[0].dtype)
+        for part in parts:
+            whole[: len(part), first : (first := first + part.shape[1])] = part
+        return whole
 
-    actor = Actor(job.network, keys, job.mode)
-    actor.act(rows)
-    sums = Differentiator(job.network.rows, *live.shape).sums(job, groups, actor.tape, rewards, lengths)
-    if job.measured:  # the tape's float32 would blur a reading that is far from zero
-        offsets, moments = rows[columns[live]] - rows[0], sums[0, len(job.network.weights) :][: 2 * job.measured]
-        moments[0::2], moments[1::2] = rows[0] + offsets.mean(axis=0), len(offsets) * offsets.var(axis=0)
-    return Played(groups, returns, lengths, sums)
+    rewards, observations, actions = map(padded, ("rewards", "observations", "actions"))
+    terminated, keys = np.concatenate([wave.terminated for wave in waves]), episode_keys(job.stream, *groups[0])
+    return Batch(groups, lengths, returns, rewards, observations, actions, terminated, keys)

@@ -81,7 +81,7 @@ class _Pair:
                 if not live or (index - first) % self._task.horizon == 0:
                     batch.reset([SEEDS[index]], rows)
                 yield
-                live = batch.step(self._task.actions.to_env(self._actions[[index]]), [0], rows, rewards)
+                live = batch.step(self._task.actions.to_env(self._actions[[index]]), [0], rows, rewards, [False])
 
     @contextmanager
     def _aside(self, step: int) -> Iterator[None]:

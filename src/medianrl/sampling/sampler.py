@@ -1,63 +1,47 @@
-"""What a simulator is asked, and what it answers.
+"""What a sampler is asked to play, and how that is cut into groups and blocks.
 
-A group is up to GROUP_LIMIT consecutive episodes of one agent, which share a baseline. A block is the groups that
-are played together, given as rows of (agent, first episode, count).
+A group is up to GROUP_LIMIT consecutive episodes of one agent, which share a baseline. Groups depend on the job alone.
+A block is the groups that one worker plays together. Blocks affect only speed.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from medianrl.core.arrays import Floats, Ints
+from medianrl.core.arrays import Ints
 from medianrl.engine.compiling import kernel
-from medianrl.learners.estimators import Estimator
-from medianrl.models.distributions import SAMPLED
-from medianrl.models.passes import Network
-from medianrl.models.tape import Earlier
+from medianrl.models.model import SAMPLED, Batch, Policy
 
 GROUP_LIMIT = 128
 # A block's tape should still be in the processor's cache when the backward pass reads it.
 _BLOCK_BYTES = 3_000_000
 _FEWEST_LANES, _MOST_LANES = 32, 4096
 
-
-class Critics(NamedTuple):
-    weights: Floats
-    """[agent of the job, feature]"""
-    trace: float
-    horizon: int
+Result = TypeVar("Result")
 
 
 class Job(NamedTuple):
-    network: Network
+    """Each of `agents` is to play `episodes` with `policy`."""
+
+    policy: Policy
     stream: int
+    """With the agent and the episode, it decides all of an episode's random draws."""
     agents: Ints
     episodes: range
     mode: int = SAMPLED
-    estimator: Estimator | None = None
-    """Without one, nothing is recorded and there are no sums."""
-    measured: int = 0
-    """How many of an observation's numbers to take moments of: none or all."""
-    earlier: Earlier | None = None
-    """If given, its importance-weighted gradient on the same episodes is taken off the sums."""
-    critics: Critics | None = None
+    recording: bool = False
+    """Without this, a batch has only lengths and returns."""
+    measuring: bool = False
+    """Whether the learner will want the observations' moments."""
 
 
-class Played(NamedTuple):
-    groups: Ints
-    returns: Floats
-    lengths: Ints
-    sums: Floats
-    """Per group: its gradient, summed over episodes and laid out like the weights; then, if they are measured, each
-    observed number's mean and summed squared offsets from it; then any critic's normal equations."""
-    failure: str | None = None
-    """What went wrong, in a block of one group. Only `lengths` is meaningful then."""
+class Sampler(Protocol):
+    def collect(self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
+        """Play the job, and give what `consume` makes of each batch, in order. Only a few are in memory at a time.
 
-
-class Simulator(Protocol):
-    def play(self, job: Job) -> Iterator[Played]:
-        """The blocks in order. Only a few are in memory at a time."""
+        `consume` may run on another thread, and must copy any recorded steps that it wants to keep.
+        """
 
     def close(self) -> None: ...
 

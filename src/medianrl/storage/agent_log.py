@@ -33,9 +33,9 @@ def judge(reports: Admitted, aggregate: Aggregate | None, agents: int) -> AgentR
     """Each agent's claimed return, its distance from the aggregate, and its weight in it."""
     figures = np.full((agents, 3), math.nan, np.float32)
     with np.errstate(all="ignore"):
-        figures[reports.agents, 0] = reports.returns
+        figures[reports.agents, 0] = reports.values["mean_return"]
         if aggregate:
-            figures[reports.agents, 1] = distances(reports.gradients, aggregate.vector)
+            figures[reports.agents, 1] = distances(reports.values["gradient"], aggregate.vector)
             if aggregate.weights is not None:
                 figures[:, 2] = 0
                 figures[reports.agents, 2] = aggregate.weights

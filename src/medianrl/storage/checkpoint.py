@@ -1,6 +1,5 @@
-"""All that a run carries from one round to the next."""
+"""All that a run carries from one round to the next, and checkpoint.safetensors, which holds it."""
 
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +10,7 @@ from medianrl.algorithms.base import ServerState
 from medianrl.core.arrays import State, join_states, state_of
 from medianrl.core.errors import InputError
 from medianrl.core.files import reading
-from medianrl.models.mlp import Architecture
-from medianrl.models.model import Policy
+from medianrl.models.model import Model, Policy
 from medianrl.storage.layout import CHECKPOINT
 from medianrl.storage.policy_file import checkpoint_policy, encode_tensors, read_tensors
 
@@ -44,13 +42,13 @@ class Progress(NamedTuple):
         return self.server.round - 1
 
 
-def encode_checkpoint(architecture: Architecture, progress: Progress) -> bytes:
+def encode_checkpoint(model: Model, progress: Progress) -> bytes:
     server = progress.server
     states = {"policy": {"params": server.params, "scaling": server.scaling}, "memory": server.memory}
     states |= {"rule": server.rule, "moments": server.moments, "agents": progress.agents, "attack": progress.attack}
     tensors = {name: np.asarray(array, order="C") for name, array in join_states(states).items()}
     # The file sorts its tensors, and a user's code may depend on the order of its state.
-    facts = {"architecture": asdict(architecture), "round": server.round, "tally": progress.tally._asdict()}
+    facts = {"architecture": model.describe(), "round": server.round, "tally": progress.tally._asdict()}
     facts["order"] = list(tensors)
     return encode_tensors(tensors, facts)
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from medianrl.options.schema import foreign_options
-
 # Options that came later, with the values under which a stored run keeps the recipe that it began with.
 IMPLIED_OPTIONS: dict[str, Any] = {
     "importance": "episode",
@@ -14,11 +12,6 @@ IMPLIED_OPTIONS: dict[str, Any] = {
 }
 # An action's bounds that were farther apart counted as none.
 _WIDEST_RANGE = 2e6
-
-
-def upgrade_options(stored: dict[str, Any]) -> dict[str, Any]:
-    unread = foreign_options(stored["algorithm"])
-    return {name: value for name, value in IMPLIED_OPTIONS.items() if name not in unread} | stored
 
 
 def upgrade_architecture(stored: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from medianrl.core.errors import InputError, require
 from medianrl.core.files import write_new
 from medianrl.core.spaces import Box, Discrete, MultiDiscrete, Part
 from medianrl.models.model import Policy
+from medianrl.models.start import single_network
 
 # Those of ONNX 1.8. Left alone, the library would stamp its own, which runtimes older than itself refuse.
 OPSET, IR_VERSION = 13, 7
@@ -83,24 +84,22 @@ class _Graph:
 
 
 def export_onnx(policy: Policy, file: str | os.PathLike[str], overwrite: bool = False) -> Path:
-    graph, architecture = _Graph(), policy.architecture
-    if architecture.members > 1:
-        raise InputError("export: an ensemble's vote has no ONNX form; only single policies are exported")
-    parts, tensors = architecture.observations.parts, architecture.tensors(policy.params)
+    graph, model = _Graph(), single_network(policy, "export")
+    parts, tensors = model.observations.parts, model.tensors(policy.params)
     scalings = np.split(policy.scaling, np.cumsum([part.size for part in parts])[:-1], axis=1)
-    encoded = [_encode(graph, part, scaling, architecture.clip) for part, scaling in zip(parts, scalings, strict=True)]
+    encoded = [_encode(graph, part, scaling, model.clip) for part, scaling in zip(parts, scalings, strict=True)]
     x = graph.apply("Concat", *encoded, axis=1)
-    for layer in range(len(architecture.hidden) + 1):
+    for layer in range(len(model.hidden) + 1):
         x = graph.apply("Tanh", x) if layer else x
         x = graph.apply("MatMul", x, graph.constant(tensors[f"layer{layer}.weight"]))
-        if architecture.biased:
+        if model.biased:
             x = graph.apply("Add", x, graph.constant(tensors[f"layer{layer}.bias"]))
-    if isinstance(architecture.actions, Box):
-        centre, unit = np.array(architecture.action_units)
+    if isinstance(model.actions, Box):
+        centre, unit = np.array(model.action_units)
         mean = graph.apply("Add", graph.apply("Mul", x, graph.constant(unit)), graph.constant(centre))
-        _gaussian(graph, architecture.actions, mean, unit * np.exp(tensors["log_std"]))
+        _gaussian(graph, model.actions, mean, unit * np.exp(tensors["log_std"]))
     else:
-        _softmax(graph, architecture.actions, x)
+        _softmax(graph, model.actions, x)
     return write_new("onnx", file, graph.encode(), overwrite)
 
 

@@ -13,7 +13,7 @@ from medianrl.core.errors import InputError, unknown_name
 from medianrl.core.files import read_text, reading
 from medianrl.options.parsing import plain_value
 from medianrl.options.plugins import PLACEHOLDER, importable, label
-from medianrl.options.schema import Options, foreign_options
+from medianrl.options.schema import Options
 from medianrl.storage import format_1
 from medianrl.storage.layout import (
     FLEET,
@@ -85,10 +85,12 @@ def read_toml(path: Path) -> dict[str, Any]:
             raise ValueError("it is cut short" + ", or its last line is not [end]" * (version > 1))
         if missing := always - given.keys():
             raise ValueError(f"it is cut short or damaged: {min(missing)} is missing")
-        return format_1.upgrade_options(given) if version == 1 and path.name == OPTIONS else given
+        return format_1.IMPLIED_OPTIONS | given if version == 1 and path.name == OPTIONS else given
 
 
 def encode_options(options: Options) -> bytes:
+    from medianrl.algorithms.catalogue import foreign_options  # `train --help` must not wait for the engine
+
     left_out = {"out", "workers", "ray"}.union(foreign_options(options.algorithm))
     stored = {name: value for name, value in options if value is not None and name not in left_out}
     for name in stored.keys() & {"env", "aggregator", "attack", "init"}:

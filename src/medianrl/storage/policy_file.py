@@ -5,7 +5,6 @@ import json
 import logging
 import os
 from contextlib import suppress
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,8 +17,9 @@ from safetensors import safe_open
 from medianrl.core.arrays import State
 from medianrl.core.errors import InputError
 from medianrl.core.files import reading
-from medianrl.models.mlp import Architecture
-from medianrl.models.model import Policy
+from medianrl.models.ensemble import Ensemble
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Model, Policy
 from medianrl.storage.format_1 import upgrade_architecture
 from medianrl.storage.layout import CHECKPOINT, FORMAT, POLICY, check_format, in_run_folder, read_manifest
 
@@ -59,19 +59,20 @@ def _checksum(tensors: State, facts: dict[str, Any]) -> str:
 
 
 @cache
-def _adapter() -> TypeAdapter[Architecture]:
-    return TypeAdapter(Architecture)
+def _adapter() -> TypeAdapter[MLP]:
+    return TypeAdapter(MLP)
 
 
-def decode_architecture(facts: dict[str, Any]) -> Architecture:
-    return _adapter().validate_python(facts["architecture"])
+def decode_architecture(facts: dict[str, Any]) -> Model:
+    stored = facts["architecture"]
+    return Ensemble.of(_adapter().validate_python(stored), int(stored["members"]))
 
 
 def encode_policy(policy: Policy, round: int | None = None) -> bytes:
-    tensors = policy.architecture.tensors(policy.params)
-    if policy.architecture.scaled:
+    tensors = policy.model.tensors(policy.params)
+    if policy.model.scaled:
         tensors.update(zip(_SCALING, policy.scaling, strict=True))
-    return encode_tensors(tensors, {"architecture": asdict(policy.architecture), "round": round})
+    return encode_tensors(tensors, {"architecture": policy.model.describe(), "round": round})
 
 
 class Saved(NamedTuple):
@@ -135,12 +136,12 @@ def _decode_policy(path: Path) -> tuple[Policy, int | None]:
     if not facts:
         raise InputError(f"{path}: holds tensors, but no medianrl policy")
     with reading(path):
-        architecture = decode_architecture(facts)
-        scaling = dict.fromkeys(_SCALING, (architecture.observations.size,)) if architecture.scaled else {}
-        if {name: tensor.shape for name, tensor in tensors.items()} != architecture.shapes | scaling:
+        model = decode_architecture(facts)
+        scaling = dict.fromkeys(_SCALING, (model.observations.size,)) if model.scaled else {}
+        if {name: tensor.shape for name, tensor in tensors.items()} != model.shapes | scaling:
             raise ValueError("its tensors do not match its architecture")
         if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise ValueError("it holds a NaN or an infinity")
-        params = np.concatenate([tensors[name].ravel() for name in architecture.shapes])
-        policy = Policy(architecture, params, np.array([tensors[name] for name in scaling]) if scaling else None)
+        params = np.concatenate([tensors[name].ravel() for name in model.shapes])
+        policy = Policy(model, params, np.array([tensors[name] for name in scaling]) if scaling else None)
         return policy, facts.get("round")

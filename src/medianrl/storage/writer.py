@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Self
@@ -15,15 +15,15 @@ from medianrl.core.files import DRAFT, LOCK, claiming, locking, not_empty, repla
 from medianrl.core.signals import uninterrupted
 from medianrl.envs.mdp import encode_mdp
 from medianrl.envs.tabular import MDPS, TabularTask
-from medianrl.models.model import Policy
+from medianrl.envs.task import Task
+from medianrl.models.model import Model, Policy
+from medianrl.options.schema import Options
 from medianrl.storage import layout
 from medianrl.storage.agent_log import HEADER
 from medianrl.storage.checkpoint import Progress, encode_checkpoint
 from medianrl.storage.history import History, Row
 from medianrl.storage.options_file import encode_options
 from medianrl.storage.policy_file import encode_policy
-from medianrl.training.plan import Plan
-from medianrl.training.run import Run
 
 # Checkpoints are at least this many seconds apart, and take at most this share of the time.
 _INTERVAL, _TIME_SHARE = 1.0, 0.03
@@ -44,34 +44,42 @@ class RunWriter:
         self._closing.callback(self._close_logs)
 
     @classmethod
-    def create(cls, plan: Plan, progress: Progress, files: Mapping[str, bytes]) -> Self:
-        assert plan.options.out
-        with claiming(plan.options.out) as folder, ExitStack() as on_refusal:
-            _check_unused(folder, plan.options.out)
+    def create(cls, out: Path) -> Self:
+        """Take a new or empty folder. It is no run until `begin` has been called."""
+        with claiming(out) as folder, ExitStack() as on_refusal:
+            _check_unused(folder, out)
             writer = cls(folder)
             on_refusal.callback(writer.close)
-            _check_unused(folder, plan.options.out)  # another process may have come and gone
+            _check_unused(folder, out)  # another process may have come and gone
             write_whole(folder / layout.STARTING, b"")
             for name in (layout.FLEET, layout.SPACES):  # an abandoned server's would make this run a served one
                 (folder / name).unlink(missing_ok=True)
-            writer.begin(plan, progress, History(plan.options.agents), files)
             on_refusal.pop_all()
         return writer
 
     @classmethod
     def lock(cls, folder: Path) -> Self:
+        """Take the folder of a run that is to be resumed."""
         layout.read_manifest(folder)
         if (folder / layout.BOARD).is_symlink():  # links to files do no harm, since files are replaced
             raise InputError(f"{folder / layout.BOARD}: is a symbolic link, which leads out of the run; delete it")
         with claiming(folder):
             return cls(folder)
 
-    def begin(self, plan: Plan, progress: Progress, history: History, files: Mapping[str, bytes]) -> None:
+    def begin(
+        self,
+        options: Options,
+        task: Task,
+        model: Model,
+        progress: Progress,
+        history: History,
+        files: Mapping[str, bytes],
+    ) -> None:
         """Bring the folder to `progress`, and add `files`. The manifest comes last: with it, the folder is a run."""
-        self._architecture, options = plan.policy.architecture, plan.options
+        self._model = model
         with self._writing():
-            if isinstance(plan.task, TabularTask) and options.env not in MDPS:
-                write_whole(self._folder / layout.MDP, encode_mdp(plan.task.mdp))
+            if isinstance(task, TabularTask) and options.env not in MDPS:
+                write_whole(self._folder / layout.MDP, encode_mdp(task.mdp))
                 options = options.model_copy(update={"env": layout.MDP})
             for name, content in {layout.OPTIONS: encode_options(options), **files}.items():
                 write_whole(self._folder / name, layout.seal_toml(content) if name.endswith(".toml") else content)
@@ -82,12 +90,12 @@ class RunWriter:
                 self._board = Board(self._folder / layout.BOARD, progress.server.round)
                 self._closing.callback(self._board.close)
 
-    def append(self, played: Any, history: History) -> None:
-        """`history` ends with `played`."""
+    def append(self, metrics: Row, progress: Progress, history: History) -> None:
+        """Log the round that `history` ends with, and save a checkpoint if one is due."""
         last, due = len(history.metrics) - 1, time.monotonic() > self._next_save
         with self._writing():
             if self._board:
-                self._board.append(played.metrics)
+                self._board.append(metrics)
             try:
                 if history.metrics.names == self._columns:
                     _write_rows(self._logs[layout.AGENTS], history.agents.rows(last))
@@ -95,41 +103,46 @@ class RunWriter:
                 elif due or self._columns is not None:
                     self._rewrite_logs(history)
                 if due:
-                    self._save(played.progress, None)
+                    self._save(progress, None)
             except PermissionError as error:
                 _log.warning("round %d is not saved yet: %s", last + 1, error.strerror)
                 self._next_save = time.monotonic() + _HELD_PAUSE
 
-    def finish(self, run: Run, progress: Progress, history: History) -> None:
+    def finish(
+        self, progress: Progress, history: History, stopped: str, pictures: Mapping[str, Callable[[], Any]]
+    ) -> None:
+        """Save the run as it ended. `pictures` draw the figure for each file name."""
         with self._writing():
             try:
                 if self._columns is None:
                     self._rewrite_logs(history)
-                self._save(progress, run.stopped)
-                if run.stopped in ("interrupted", "error"):  # the logs may hold part of another round
+                self._save(progress, stopped)
+                if stopped in ("interrupted", "error"):  # the logs may hold part of another round
                     self._rewrite_logs(history)
             except PermissionError as error:
                 name = f"policy-{progress.rounds_done}.safetensors"
-                write_whole(self._folder / name, encode_policy(run.policy, progress.rounds_done))
+                write_whole(self._folder / name, self._encode_policy(progress))
                 advice = f"close it and resume the run. The last policy is kept as {name}"
                 raise PermissionError(error.errno, f"{error.strerror}; {advice}") from None
-            for name, draw in ((layout.CURVE, run.plot), (layout.AGENTS_PICTURE, run.plot_agents)):
+            for name, draw in pictures.items():
                 try:
                     write_png(self._folder / name, draw())
                 except PermissionError as error:
                     _log.warning("a picture is out of date: %s", error.strerror)
 
     def _save(self, progress: Progress, stopped: str | None) -> None:
-        began, server = time.monotonic(), progress.server
+        began = time.monotonic()
         for stream in self._logs.values():
             os.fsync(stream.fileno())
         if self._board:
             self._board.flush()
-        write_whole(self._folder / layout.CHECKPOINT, encode_checkpoint(self._architecture, progress))
-        policy = Policy(self._architecture, server.params, server.scaling)
-        write_whole(self._folder / layout.POLICY, encode_policy(policy, progress.rounds_done))
+        write_whole(self._folder / layout.CHECKPOINT, encode_checkpoint(self._model, progress))
+        write_whole(self._folder / layout.POLICY, self._encode_policy(progress))
         write_whole(self._folder / layout.MANIFEST, layout.encode_manifest(progress.tally.dropped, stopped))
         self._next_save = began + max(_INTERVAL, (time.monotonic() - began) / _TIME_SHARE)
+
+    def _encode_policy(self, progress: Progress) -> bytes:
+        return encode_policy(Policy(self._model, progress.server.params, progress.server.scaling), progress.rounds_done)
 
     def _rewrite_logs(self, history: History) -> None:
         self._close_logs()

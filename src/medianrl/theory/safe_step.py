@@ -4,7 +4,6 @@ import math
 from functools import lru_cache
 
 import numpy as np
-from scipy.special import betaincinv
 
 from medianrl.core.arrays import Floats
 from medianrl.theory.constants import Constants
@@ -26,6 +25,8 @@ def look_share(delta: float, round: int, look: int) -> float:
 
 def failure_rate(trials: int, allowed: int, delta: float) -> float:
     """The largest p for which more than `allowed` of the `trials` fail with probability at most `delta`."""
+    from scipy.special import betaincinv  # slow to import
+
     return float(betaincinv(allowed + 1, trials - allowed, delta))
 
 

@@ -16,10 +16,11 @@ from medianrl.envs.catalogue import find_env
 from medianrl.envs.compiled import CompiledEnv, CompiledTask, compiled_task
 from medianrl.envs.drawing import picture_of
 from medianrl.envs.stepping import InNumPy, OnLanes
-from medianrl.models.mlp import Architecture, Packing
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Policy
 from medianrl.options.commands import EnvCheck
 from medianrl.options.schema import Options
-from medianrl.sampling.compiled import CompiledSimulator, Step, play_stepwise
+from medianrl.sampling.compiled import CompiledSampler, Step, play_stepwise
 from medianrl.sampling.sampler import Job
 
 _MOST_COMPARED_STEPS, _TIMED_SECONDS = 2000, 0.1
@@ -65,20 +66,19 @@ def check_env(env: CompiledEnv | str, **options: Any) -> EnvCheckResult:
         raise InputError("env: must be a CompiledEnv; for a Gymnasium environment use gymnasium.utils.env_checker")
     task = compiled_task(found, [asked.env_args], asked.horizon)
     # A new policy's last layer is zero, so it acts at random.
-    architecture = Architecture(task.observations, Options().hidden, task.actions)
-    params = architecture.initial_params(generator(asked.seed, "parameters"))
-    network = Packing(architecture).network(params, architecture.no_scaling())
-    job = Job(network, stream_key(asked.seed, "evaluation"), np.array([0]), range(asked.episodes))
+    model = MLP(task.observations, Options().hidden, task.actions)
+    policy = Policy(model, model.initial_params(generator(asked.seed, "parameters")))
+    job = Job(policy, stream_key(asked.seed, "evaluation"), np.array([0]), range(asked.episodes))
     compared, differing = _compare(task, job)
 
-    with closing(CompiledSimulator(task, 1)) as simulator:
-        blocks = list(simulator.play(job))
+    with closing(CompiledSampler(task, 1)) as sampler:
+        blocks = list(sampler.collect(job, lambda batch: batch))
         lengths, returns = (np.concatenate([getattr(one, name) for one in blocks]) for name in ("lengths", "returns"))
         if not np.isfinite(returns).all():
             raise InputError(f"env: a reward after step {_MOST_COMPARED_STEPS} is a NaN or an infinity")
         began, steps = time.perf_counter(), 0
         while (seconds := time.perf_counter() - began) < _TIMED_SECONDS or not steps:
-            steps += sum(int(block.lengths.sum()) for block in simulator.play(job))
+            steps += sum(sampler.collect(job, lambda batch: int(batch.lengths.sum())))
     return EnvCheckResult(
         asked.episodes, _statistics(lengths), _statistics(returns), compared, differing, steps / seconds
     )

@@ -1,4 +1,4 @@
-"""The loop over rounds, and the ways into it."""
+"""`train` and `resume`, the loop over rounds, and one round."""
 
 import logging
 import math
@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from medianrl.algorithms.defence import admit
 from medianrl.core.arrays import Floats
@@ -25,7 +27,7 @@ from medianrl.options.schema import Options
 from medianrl.storage.agent_log import AgentRows, judge
 from medianrl.storage.checkpoint import Progress, Tally, read_checkpoint
 from medianrl.storage.history import History, load_history
-from medianrl.storage.layout import FLEET, OPTIONS, SPACES, read_manifest
+from medianrl.storage.layout import AGENTS_PICTURE, CURVE, FLEET, OPTIONS, SPACES, read_manifest
 from medianrl.storage.options_file import gather_options, load_options, read_toml
 from medianrl.storage.trust import Untrusted
 from medianrl.storage.writer import RunWriter
@@ -33,7 +35,7 @@ from medianrl.training.plan import Plan, make_plan
 from medianrl.training.run import Run
 from medianrl.training.summary import describe
 from medianrl.training.watch import FailureWatch, StallWatch, asks_to_stop, check_callback
-from medianrl.transport.base import Federation, LocalFederation
+from medianrl.transport.base import Transport
 
 _log = logging.getLogger("medianrl")
 
@@ -58,7 +60,7 @@ class RoundResult:
 
 
 Callback = Callable[[RoundResult], object]
-Federate = Callable[[Plan], Federation]
+Connect = Callable[[Plan], Transport]
 
 
 @exit_on_sigterm()
@@ -75,18 +77,11 @@ def train(
         return start_plan(plan, callback)
 
 
-def _simulate(plan: Plan) -> Federation:
-    return LocalFederation(plan.open_simulator(), plan.learner, plan.options.agents)
-
-
-def start_plan(plan: Plan, callback: Callback | None = None, federate: Federate = _simulate) -> Run:
+def start_plan(plan: Plan, callback: Callback | None = None, connect: Connect = Plan.simulate) -> Run:
     check_callback(callback)
-    progress = Progress.start(plan.server.start(plan.policy.params, plan.policy.scaling))
-    with (
-        closing(federate(plan)) as federation,
-        closing(RunWriter.create(plan, progress, federation.files())) if plan.options.out else nullcontext() as writer,
-    ):
-        return _run(plan, federation, progress, History(plan.options.agents), writer, callback)
+    progress, out = Progress.start(plan.algorithm.start(plan.policy.params, plan.policy.scaling)), plan.options.out
+    with closing(connect(plan)) as transport, closing(RunWriter.create(out)) if out else nullcontext() as writer:
+        return _run(plan, transport, progress, History(plan.options.agents), writer, callback)
 
 
 @exit_on_sigterm()
@@ -120,7 +115,7 @@ def resume_run(
     path: Path,
     asked: Resumption,
     callback: Callback | None,
-    federate: Federate = _simulate,
+    connect: Connect = Plan.simulate,
     task_of: Callable[[Options], Task | None] = lambda options: None,
 ) -> Run:
     with closing(RunWriter.lock(path)) as writer:
@@ -132,43 +127,44 @@ def resume_run(
             progress = progress._replace(tally=progress.tally._replace(at_target=False))
         history = load_history(path, options.agents, progress.rounds_done)
         with make_plan(options, policy, task_of(options)) as plan:
-            needed = plan.server.start(policy.params, policy.scaling).memory.keys()
+            needed = plan.algorithm.start(policy.params, policy.scaling).memory.keys()
             if not needed <= progress.server.memory.keys():
                 raise InputError(f"{path}: its options name another algorithm or optimizer than its checkpoint has")
-            with closing(federate(plan)) as federation:
-                writer.begin(plan, progress, history, federation.files())
-                return _run(plan, federation, progress, history, writer, callback)
+            with closing(connect(plan)) as transport:
+                return _run(plan, transport, progress, history, writer, callback)
 
 
 def _run(
     plan: Plan,
-    federation: Federation,
+    transport: Transport,
     progress: Progress,
     history: History,
     writer: RunWriter | None,
     callback: Callback | None,
 ) -> Run:
-    options, watch, stopped = plan.options, FailureWatch(plan.options.agents, plan.options.rounds), "error"
+    """Play rounds from `progress` on, until something stops the run."""
+    options, stopped = plan.options, "error"
+    if writer:
+        writer.begin(options, plan.task, plan.policy.model, progress, history, transport.files())
+    failures, stalls = FailureWatch(options.agents, options.rounds), StallWatch(options)
     _log.info("%s; episodes of up to %d steps -> %s", describe(options), options.horizon, options.out)
 
-    stalls = StallWatch(options)
-
     def policy_at(progress: Progress) -> Policy:
-        return Policy(plan.policy.architecture, progress.server.params, progress.server.scaling)
+        return Policy(plan.policy.model, progress.server.params, progress.server.scaling)
 
     try:
         began = time.perf_counter() - progress.tally.seconds
         while not (stopped := _reason_to_stop(options, progress)):
             stopped = "error"
-            played = play_round(plan, federation, progress, began)
+            played = play_round(plan, transport, progress, began)
             if played is None:
                 stopped = "budget"
                 break
             history.append(played.metrics, played.agents)
             if writer:
-                writer.append(played, history)
+                writer.append(played.metrics, played.progress, history)
             progress = played.progress
-            watch.see(progress.rounds_done, played.failures)
+            failures.see(progress.rounds_done, played.failures)
             stalls.see(played.metrics, played.agents)
             if callback and asks_to_stop(callback(RoundResult(played.metrics, options, partial(policy_at, progress)))):
                 stopped = "callback"
@@ -184,9 +180,9 @@ def _run(
             metrics = history.metrics.columns()
             run = Run(options, policy_at(progress), metrics, progress.tally.dropped, stopped, history.log)
             if writer:
-                writer.finish(run, progress, history)
+                writer.finish(progress, history, stopped, {CURVE: run.plot, AGENTS_PICTURE: run.plot_agents})
     if stopped != "interrupted":
-        federation.dismiss(run.policy)
+        transport.dismiss(run.policy)
     return run
 
 
@@ -195,36 +191,39 @@ def _reason_to_stop(options: Options, progress: Progress) -> str:
 
 
 class Round(NamedTuple):
+    """What a round leaves behind: the next state, and its rows of the logs."""
+
     progress: Progress
     metrics: dict[str, float]
     agents: AgentRows
     failures: dict[int, str]
 
 
-def play_round(plan: Plan, federation: Federation, before: Progress, began: float) -> Round | None:
-    """None if the server has no budget for it. Most algorithms take one look at the agents' gradients."""
+def play_round(plan: Plan, transport: Transport, before: Progress, began: float) -> Round | None:
+    """One round, or None if the algorithm has no budget for it. Most take one look at the agents' reports."""
     options, (state, agents, attack, tally) = plan.options, before
     episodes, steps, dropped = tally.episodes, tally.steps, Counter(tally.dropped)
     while state.round == before.server.round:
-        request = plan.server.request(state)
+        request = plan.algorithm.request(state)
         if request is None:
             return None
-        answers, agents = federation.ask(request, agents)
+        replies, learnt = transport.ask(request, np.arange(options.agents), agents)
         messages, attack, logged = plan.adversary.corrupt(
-            request, answers.reports, attack, state.rule, federation.poisoned
+            request, replies.reports, attack, state.rule, agents, transport.ask
         )
         reports = admit(messages, request, options.agents)
-        update = plan.server.update(state, reports)
+        update = plan.algorithm.update(state, reports)
 
-        state, episodes, steps = update.state, episodes + len(request.episodes), steps + answers.steps
-        reports.dropped.update({agent: f"failed: {cause}" for agent, cause in answers.failures.items()})
+        state, agents = update.state, learnt
+        episodes, steps = episodes + len(request.episodes), steps + replies.steps
+        reports.dropped.update({agent: f"failed: {cause}" for agent, cause in replies.failures.items()})
         dropped.update(reason.partition(":")[0] for reason in reports.dropped.values())
 
-    review = federation.review(reports)
-    dropped.update(review.discarded)
+    link_figures, discarded = transport.review(len(reports.agents))
+    dropped.update(discarded)
     seconds, median_return = time.perf_counter() - began, reports.median_return()
     metrics = {"round": before.server.round, "episodes": episodes, "steps": steps, "seconds": seconds}
-    metrics |= {"return": median_return, "reports": len(reports.agents), **review.figures, **update.figures}
+    metrics |= {"return": median_return, "reports": len(reports.agents), **link_figures, **update.figures}
     # What a rival's server plays counts too, shared out among the agents.
     metrics["episodes"] += math.ceil(metrics.get("server_episodes", 0) / options.agents)
     metrics["steps"] += metrics.get("server_steps", 0)
@@ -236,7 +235,7 @@ def play_round(plan: Plan, federation: Federation, before: Progress, began: floa
         metrics |= figures
     at_target = options.target_return is not None and reports.reach(options.target_return, options.agents)
     progress = Progress(state, agents, attack, Tally(episodes, steps, seconds, dict(dropped), at_target))
-    return Round(progress, metrics, judge(reports, update.aggregate, options.agents), answers.failures)
+    return Round(progress, metrics, judge(reports, update.aggregate, options.agents), replies.failures)
 
 
 def _exact_figures(task: TabularTask, before: Floats, after: Floats) -> dict[str, float]:

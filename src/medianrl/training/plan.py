@@ -4,67 +4,58 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from medianrl.algorithms.base import Algorithm
-from medianrl.algorithms.defence import Defence, _defence
-from medianrl.algorithms.ensemble import Ensemble, draw_members
-from medianrl.algorithms.fedreinforce import FedReinforce
-from medianrl.algorithms.optimizers import choose_optimizer
-from medianrl.algorithms.variance_reduced import PUBLISHED, ByzPG, FedPGBR, Sampling, ServerSampler
+from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with, foreign_options
 from medianrl.attacks.adversary import Adversary
 from medianrl.core import machine
-from medianrl.core.errors import InputError, NotApplicable, require
+from medianrl.core.errors import InputError, require
 from medianrl.core.spaces import Box
 from medianrl.core.streams import generator
 from medianrl.envs.catalogue import open_task
 from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
-from medianrl.learners.critic import equations_size
-from medianrl.learners.reinforce import Learner
-from medianrl.models.mlp import Architecture
+from medianrl.learners.base import memory_needs
+from medianrl.models.mlp import MLP
 from medianrl.models.model import Policy
-from medianrl.models.passes import UNITS
-from medianrl.models.start import first_architecture, first_policy, given_policy
+from medianrl.models.start import first_model, first_policy, given_policy, single_network
 from medianrl.options.plugins import refuse_placeholders
-from medianrl.options.schema import Options, foreign_options
-from medianrl.sampling.compiled import bytes_per_lane
-from medianrl.sampling.evaluation import check_fit, check_simulator, open_simulator
-from medianrl.sampling.sampler import GROUP_LIMIT, Simulator
+from medianrl.options.schema import Options
+from medianrl.sampling.evaluation import check_fit, open_sampler
 from medianrl.storage.policy_file import read_layers
+from medianrl.transport.base import LocalTransport, Transport
 
-_MOST_EPISODES_PER_ROUND = 1_000_000_000
-_SCALED_CLIP, _CERTIFIED_CLIP = 10.0, 1.0
-# A certified run's default budget allows about this many steps: some minutes' worth at most.
-_COMPILED_STEPS, _PYTHON_STEPS = 5_000_000_000, 20_000_000
-
-_WITH_CRITIC = ("gm-fedreinforce", "ensemble")
+_MOST_EPISODES_PER_ROUND, _SCALED_CLIP = 1_000_000_000, 10.0
 
 
 @dataclass(frozen=True)
 class Plan:
-    """It may hold environments open: use it in a `with` block."""
+    """The pieces of a run. It may hold environments open, so use it in a `with` block."""
 
     options: Options
     """With every default filled in."""
     task: Task
     policy: Policy
     """The one to start from."""
-    learner: Learner
-    server: Algorithm
+    algorithm: Algorithm
     adversary: Adversary
-    workers: int
-    server_sampler: ServerSampler
 
-    def open_simulator(self) -> Simulator:
-        return open_simulator(self.task, self.workers, self.options)
+    def simulate(self) -> Transport:
+        """The transport to simulated agents: on this machine, or on Ray."""
+        if self.options.ray:
+            from medianrl.transport.ray import RayTransport
+
+            return RayTransport(self.options, self.task, self.algorithm.learner)
+        return LocalTransport(self.algorithm.learner, open_sampler(self.task, self.options.workers or machine.cores()))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.server_sampler.close()
+        self.algorithm.close()
         self.task.close()
 
 
@@ -80,7 +71,12 @@ def make_plan(options: Options, resumed: Policy | None = None, task: Task | None
         require("tensorboardX", "tensorboard")
         if not options.out:
             raise InputError("tensorboard: needs a run folder; give out")
-    check_simulator(options)
+    if options.ray:
+        from medianrl.transport.ray import check_address
+
+        if options.one_instance:
+            raise InputError("one_instance: keeps each agent's environment in this process, so it cannot run on Ray")
+        check_address(options.ray)
     with ExitStack() as on_refusal:
         task = task or open_task(options)
         on_refusal.callback(task.close)
@@ -90,22 +86,22 @@ def make_plan(options: Options, resumed: Policy | None = None, task: Task | None
 
 
 def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
-    table, workers = isinstance(task, TabularTask), options.workers or machine.cores()
-    given = resumed or (None if options.init is None else given_policy(_loaded(options.init), task, table))
-    if given:
-        check_fit(given, task, "the run's policy" if resumed else "init: the policy")
+    given, kind = None, ALGORITHMS[options.algorithm]
+    if resumed:
+        check_fit(resumed, task, "the run's policy")
+    elif options.init is not None:
+        given = given_policy(_loaded(options.init), task, isinstance(task, TabularTask))
+        check_fit(given, task, "init: the policy")
     refuse_idle(idle_options(options, task), options.direct())
-    options = resolve(options, task, given)
-    table = task.has_states and not options.hidden and not isinstance(task.actions, Box)
-    architecture = resumed.architecture if resumed else first_architecture(options, task, given, table)
-    _check_memory(options, task, architecture.member, workers)
-    policy = resumed or first_policy(options, architecture, given, generator(options.seed, "parameters"))
-    architecture = policy.architecture.member
-    learner = Learner.from_options(options, architecture)
-    server, defence = choose_server(options, task, architecture, sampler := ServerSampler(task, learner))
-    options = options.with_defaults(quorum=defence.quorum)
-    adversary = Adversary(options, defence, architecture.output_bias)
-    return Plan(options, task, policy, learner, server, adversary, workers, sampler)
+    options = _with_defaults(options, task, given)
+    model = first_model(options, task, given)
+    _check_memory(options, task, model)
+
+    new_policy = partial(first_policy, options, model, given, generator(options.seed, "parameters"))
+    policy = resumed or kind.first_policy(options, new_policy)
+    algorithm = kind.build(options, task, policy.model)
+    options = options.with_defaults(quorum=algorithm.defence.quorum)
+    return Plan(options, task, policy, algorithm, Adversary(options, algorithm.defence, model.output_bias))
 
 
 def _loaded(init: Any) -> Any:
@@ -115,19 +111,39 @@ def _loaded(init: Any) -> Any:
         raise InputError(f"init: {error}") from None
 
 
-def _check_memory(options: Options, task: Task, architecture: Architecture, workers: int) -> None:
-    size, rows = architecture.size, task.observations.size + sum(width + 2 * UNITS for width in architecture.widths)
-    # A block holds one group or a few megabytes. Certified batches grow to whole groups.
-    lanes = GROUP_LIMIT if options.algorithm == "certified" else min(max(options.episodes, 32), GROUP_LIMIT)
-    steps = task.planned_steps(task.horizon)
-    needs = {
-        # A round holds its reports, their momentum, the attackers' view and the admitted matrix, and a rule's copy.
-        f"agents, hidden: {options.agents:,} reports of {size:,} parameters": 8 * size * (8 * options.agents + 12),
-        f"agents, critic: {options.agents:,} critics": 8 * 8 * options.agents * equations_size(options.critic),
-        f"horizon, hidden: recording episodes of {steps:,} steps": min(workers, options.agents)
-        * (lanes + 16)
-        * (bytes_per_lane(rows, steps) + 8 * steps),
-    }
+def _with_defaults(options: Options, task: Task, given: Policy | None) -> Options:
+    """Those of the task and of the given policy come first, then the algorithm's, then the general ones."""
+    kind, has_reals = ALGORITHMS[options.algorithm], task.observations.reals > 0
+    options = options.without(foreign_options(options.algorithm)).with_defaults(horizon=task.horizon)
+    if given:
+        model = single_network(given, "init")
+        options = options.with_defaults(hidden=model.hidden, observation_clip=model.clip)
+    if task.has_states:
+        options = options.with_defaults(hidden=())
+    if isinstance(task, TabularTask):
+        options = options.with_defaults(gamma=task.mdp.gamma)
+        if options.hidden:
+            raise InputError("hidden: a tabular MDP's policy is a table, without hidden layers")
+
+    options = kind.with_defaults(options, task)
+
+    if options.critic and (options.estimator != "standardised" or not kind.takes_critic):
+        raise InputError(
+            f"critic: needs the estimator standardised, and the algorithm {algorithms_with('takes_critic')}"
+        )
+    if options.critic:
+        options = options.with_defaults(baseline=False)
+    if options.init is not None:  # a new scaling can be undone in the first layer, unless the inputs are clipped
+        return options.with_defaults(
+            scale_observations=has_reals and bool(options.max_kl) and not options.observation_clip
+        )
+    options = options.with_defaults(scale_observations=has_reals)
+    return options.with_defaults(observation_clip=_SCALED_CLIP if options.scale_observations else None)
+
+
+def _check_memory(options: Options, task: Task, model: MLP) -> None:
+    episodes, workers = max(options.episodes, options.budget or 0), options.workers or machine.cores()
+    needs = memory_needs(model, task, task.horizon, options.agents, episodes, options.critic, workers)
     need, free = sum(needs.values()), machine.free_memory()
     if need > free:
         cause = max(needs, key=needs.__getitem__)
@@ -159,86 +175,3 @@ def idle_options(options: Options, task: Task) -> dict[str, str]:
 def refuse_idle(idle: Mapping[str, str], given: Iterable[str]) -> None:
     for name in sorted(idle.keys() & given):
         raise InputError(f"{name}: {idle[name]}")
-
-
-def resolve(options: Options, task: Task, given: Policy | None) -> Options:
-    options = options.without(foreign_options(options.algorithm))
-    if options.algorithm == "ensemble" and options.groups > options.agents:
-        raise NotApplicable(f"groups: {options.groups} is more than the {options.agents} agents")
-    if isinstance(task, TabularTask):
-        options = options.with_defaults(gamma=task.mdp.gamma)
-    options = options.with_defaults(**PUBLISHED.get(options.algorithm, {}))
-    if options.algorithm == "gm-fedreinforce":
-        # A quorum below a majority asks for steps on fewer reports than stand-ins would ever allow.
-        guarded = options.aggregator == "geometric-median" and 2 * (options.quorum or options.agents) > options.agents
-        options = options.with_defaults(stand_ins=guarded, max_kl=_max_kl(options))
-    if options.critic and (options.estimator != "standardised" or options.algorithm not in _WITH_CRITIC):
-        raise InputError(f"critic: needs the estimator standardised, and the algorithm {' or '.join(_WITH_CRITIC)}")
-    if options.critic:
-        options = options.with_defaults(baseline=False)
-    options = options.with_defaults(horizon=task.horizon)
-    has_reals = task.observations.reals > 0
-    if given:
-        shape = given.architecture
-        options = options.with_defaults(hidden=shape.hidden, observation_clip=shape.clip)
-        # A new scaling can be undone in the first layer, unless the inputs are clipped in between.
-        rescalable = has_reals and bool(options.max_kl) and not options.observation_clip
-        options = options.with_defaults(scale_observations=rescalable)
-    if task.has_states:
-        options = options.with_defaults(hidden=())
-    if isinstance(task, TabularTask):
-        if options.algorithm == "ensemble":
-            raise NotApplicable("algorithm: an ensemble does not run on a tabular MDP")
-        if options.hidden:
-            raise InputError("hidden: a tabular MDP's policy is a table, without hidden layers")
-
-    if options.algorithm == "certified":
-        steps = _COMPILED_STEPS if isinstance(task, CompiledTask) else _PYTHON_STEPS
-        options = options.with_defaults(
-            hidden=(),
-            estimator="gpomdp",
-            baseline=False,
-            momentum=0.0,
-            scale_observations=False,
-            observation_clip=_CERTIFIED_CLIP if has_reals else None,
-            tolerate=(options.agents - 1) // 2,
-            budget=max(steps // (options.agents * task.horizon), options.episodes),
-        )
-        if (options.budget or 0) < options.episodes:
-            raise InputError(f"budget: {options.budget} is less than the first batch of {options.episodes} episodes")
-        return options
-
-    options = options.with_defaults(scale_observations=has_reals, step_size=_step_size(options))
-    return options.with_defaults(observation_clip=_SCALED_CLIP if options.scale_observations and not given else None)
-
-
-def _max_kl(options: Options) -> float:
-    """A step size above any preset's asks for large steps."""
-    return 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
-
-
-def _step_size(options: Options) -> float:
-    """Every weight moves about this far, so a wider layer's output moves farther. The others move it less."""
-    size = min(0.16 / max(options.hidden), 0.01) if options.hidden else 0.05
-    return size if options.optimizer == "rmsprop" else 2 * size
-
-
-def choose_server(
-    options: Options, task: Task, architecture: Architecture, sample: Sampling
-) -> tuple[Algorithm, Defence]:
-    if options.algorithm == "certified":
-        from medianrl.algorithms.certified import (
-            Certified,  # SciPy is slow to import
-            certified_constants,
-        )
-
-        constants = certified_constants(options, task, architecture)
-        return Certified(options, defence := _defence(options, options.agents), constants), defence
-    optimizer = choose_optimizer(options.optimizer, architecture)
-    if (members := draw_members(options)) is not None:
-        defence = _defence(options, options.agents // options.groups)
-        return Ensemble(FedReinforce(options, architecture, defence, optimizer), members), defence
-    defence = _defence(options, options.agents)
-    if rival := {"fedpg-br": FedPGBR, "byzpg": ByzPG}.get(options.algorithm):
-        return rival(options, architecture, defence, optimizer, sample), defence
-    return FedReinforce(options, architecture, defence, optimizer), defence

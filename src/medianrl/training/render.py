@@ -19,8 +19,7 @@ from medianrl.envs.compiled import CompiledEnv, CompiledTask
 from medianrl.envs.drawing import picture_of
 from medianrl.envs.mdp import TabularMDP
 from medianrl.envs.stepping import InNumPy
-from medianrl.models.distributions import GREEDY, SAMPLED
-from medianrl.models.mlp import Packing
+from medianrl.models.model import GREEDY, SAMPLED
 from medianrl.options.commands import Rendering
 from medianrl.options.plugins import refuse_placeholders
 from medianrl.sampling.compiled import play_stepwise
@@ -48,8 +47,7 @@ def render_episode(run: "Run", file: str | os.PathLike[str], options: Mapping[st
         own_options, record = render_gym.with_render_mode(own_options, source), render_gym.record
 
     stream = stream_key(own_options.seed if asked.seed is None else asked.seed, "evaluation")
-    network = Packing(policy.architecture).network(policy.params, policy.scaling)
-    job = Job(network, stream, np.array([0]), range(1), GREEDY if asked.greedy else SAMPLED)
+    job = Job(policy, stream, np.array([0]), range(1), GREEDY if asked.greedy else SAMPLED)
     task: Any = open_task(own_options)
     with closing(task):
         check_fit(policy, task)

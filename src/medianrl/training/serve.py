@@ -1,17 +1,14 @@
 """Training over a fleet: the usual plan and round loop, with the agents at the far end of a wire."""
 
-import math
 import os
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
+from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with
 from medianrl.core.errors import InputError, NoQuorum, require_grpc, unknown_name
 from medianrl.core.files import reading
 from medianrl.core.signals import exit_on_sigterm
@@ -19,7 +16,7 @@ from medianrl.envs.catalogue import open_task
 from medianrl.envs.task import Task
 from medianrl.models.model import Policy
 from medianrl.options.commands import Certification, Resumption
-from medianrl.options.fleet import ALGORITHMS, MOST_AGENTS, SIMULATION_OPTIONS, FleetCertification, Listening, Serving
+from medianrl.options.fleet import MOST_AGENTS, SIMULATION_OPTIONS, FleetCertification, Listening, Serving
 from medianrl.options.schema import Options
 from medianrl.storage import layout
 from medianrl.storage.options_file import gather_options, read_options, read_toml
@@ -29,11 +26,9 @@ from medianrl.training.certify import Certificate, Claim, checked_range
 from medianrl.training.loop import Callback, resume_run, start_plan
 from medianrl.training.plan import Plan, make_plan
 from medianrl.training.run import Run
-from medianrl.transport.base import Federation
-from medianrl.transport.grpc import wire
-from medianrl.transport.grpc.attendance import Call
+from medianrl.transport.base import Transport
 from medianrl.transport.grpc.enrolment import read_roster
-from medianrl.transport.grpc.wire import Hello, Settings, Shape
+from medianrl.transport.grpc.wire import EvaluationRequest
 
 Asked = TypeVar("Asked", bound=Listening)
 
@@ -70,7 +65,7 @@ def serve_run(
     if serving.spaces:
         options, task = options.with_defaults(env=f"<{serving.spaces.name}>"), read_spaces(serving.spaces, options)
     with make_plan(options, task=task) as plan, _advising(options.out):
-        return start_plan(plan, callback, partial(_federate, serving))
+        return start_plan(plan, callback, partial(_listen, serving))
 
 
 def resume_serving(path: Path, callback: Callback | None, changes: Mapping[str, Any]) -> Run:
@@ -83,7 +78,7 @@ def resume_serving(path: Path, callback: Callback | None, changes: Mapping[str, 
         return stored_task(options)
 
     with _advising(path):
-        return resume_run(path, asked, callback, partial(_federate, listening), task_of)
+        return resume_run(path, asked, callback, partial(_listen, listening), task_of)
 
 
 def stored_task(options: Options) -> Task | None:
@@ -115,18 +110,20 @@ def _check_served(options: Options) -> None:
     for name in ("byzantine", "agent_env_args", "one_instance", "ray"):
         if getattr(options, name):
             raise _simulation_only(name)
-    if options.algorithm not in ALGORITHMS:
-        raise InputError(f"algorithm: {options.algorithm} is for simulation; a fleet takes {' or '.join(ALGORITHMS)}")
+    if not ALGORITHMS[options.algorithm].can_serve:
+        raise InputError(
+            f"algorithm: {options.algorithm} is for simulation; a fleet takes {algorithms_with('can_serve')}"
+        )
 
 
 def _simulation_only(name: str) -> InputError:
     return InputError(f"{name}: is not for a server; {SIMULATION_OPTIONS[name]}")
 
 
-def _federate(listening: Listening, plan: Plan) -> Federation:
-    from medianrl.transport.grpc.fleet import FleetFederation
+def _listen(listening: Listening, plan: Plan) -> Transport:
+    from medianrl.transport.grpc.fleet import FleetTransport
 
-    return FleetFederation(plan, listening)
+    return FleetTransport(plan.options, plan.task, plan.algorithm, listening)
 
 
 @contextmanager
@@ -139,9 +136,9 @@ def _advising(out: Path | None) -> Iterator[None]:
 
 
 def certify_on_fleet(policy: Policy, options: Options, asked: Certification, given: Mapping[str, Any]) -> Certificate:
-    """A missing report counts as the lowest, so a deadline can lower the bound but never make it false."""
+    """`certify`, with the agents that join. A missing report can lower the bound, but never make it false."""
     require_grpc()
-    from medianrl.transport.grpc.server import Server
+    from medianrl.transport.grpc.fleet import evaluate_on_fleet
 
     fleet = stored_listening(options.out, FleetCertification, given)
     for name in {"seed", "byzantine", "lie"} & asked.model_fields_set:
@@ -150,38 +147,12 @@ def certify_on_fleet(policy: Policy, options: Options, asked: Certification, giv
         )
     claim = Claim.of(policy, options, asked)
     low, high = checked_range(asked.return_range or _known_range(options))
-    hello, shapes = Hello.of(policy.architecture), tuple(Shape.of(each.architecture) for each in claim.policies)
-    if mismatch := hello.mismatch(Hello.of(claim.policies[-1].architecture)):
-        raise InputError(f"against: {mismatch}")
-    if any(each.architecture.members > 1 for each in claim.policies):
-        raise InputError("an ensemble is for simulation, and cannot be certified over a fleet")
-    results, failures = np.full((2, claim.agents), math.nan), Counter[str]()
-
-    def read(agent: int, body: bytes) -> bool:
-        if (failure := wire.failure_in(body)) is not None:
-            if failure:
-                failures[failure] += 1
-                server.attendance.log(agent, "failed", failure)
-            return False
-        result = wire.decode_evaluation_result(body)
-        if not (abs(result.mean) <= 1e60 and 0 <= result.variance <= 1e120):
-            raise wire.Malformed("it is out of range")
-        results[:, agent] = result
-        return True
-
-    arrays = [array for each in claim.policies for array in (each.params, each.scaling)]
-    body = wire.encode_evaluation_request(wire.EvaluationRequest(asked.episodes, asked.greedy, low, high), arrays)
-    call = Call("the evaluation", body, read, claim.agents - claim.tolerate, fleet.deadline, final=True)
-    server = Server(fleet, claim.agents, hello, Settings(shapes=shapes, horizon=options.horizon or 1), 0)
-    with closing(server):
-        server.broadcast(call)
-        server.finished = True
-    if call.valid < call.quorum:
-        cause = f"; the commonest failure: {failures.most_common(1)[0][0]}" if failures else ""
-        raise NoQuorum(f"only {call.valid} valid evaluations of the {call.quorum} needed{cause}")
+    evaluation = EvaluationRequest(asked.episodes, asked.greedy, low, high)
+    quorum, horizon = claim.agents - claim.tolerate, options.horizon or 1
+    means, variances = evaluate_on_fleet(fleet, claim.agents, quorum, claim.policies, horizon, evaluation)
 
     def reports(width: float, failure: float) -> Any:
-        return bounds_from(results[0], results[1], asked.episodes, width, failure, asked.inequality)
+        return bounds_from(means, variances, asked.episodes, width, failure, asked.inequality)
 
     return claim.certificate(low, high, reports, fleet.tasks_differ)
 

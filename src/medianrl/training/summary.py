@@ -4,6 +4,8 @@ import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import TYPE_CHECKING, Any
 
+from medianrl.algorithms.catalogue import ALGORITHMS
+from medianrl.algorithms.defence import rule_name
 from medianrl.options.plugins import label
 from medianrl.options.schema import Options
 from medianrl.training.watch import RARE_REWARDS, held_back
@@ -18,10 +20,7 @@ def describe(options: Options) -> str:
     agents = f"{options.agents} agent{'s' * (options.agents > 1)}"
     if options.byzantine:
         agents = f"{options.byzantine} of {agents} attacking with {label(options.attack)}"
-    rule = " then ".join([*options.pre_aggregation, label(options.aggregator)])
-    rule = {"gm-fedreinforce": rule, "certified": "certified"}.get(
-        options.algorithm, f"{options.algorithm} with {rule}"
-    )
+    rule = ALGORITHMS[options.algorithm].title(options, rule_name(options))
     return f"{label(options.env)}, {rule}, {agents}"
 
 

@@ -10,16 +10,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 import cloudpickle
+import numpy as np
 
-from medianrl.core.arrays import Ints
+from medianrl.core.arrays import Ints, State
 from medianrl.core.errors import AgentFailure, InputError, cause, require
+from medianrl.core.messages import Replies, Request
 from medianrl.core.pool import Pool
 from medianrl.core.signals import keeping_handlers
 from medianrl.core.source_files import own_digest, working_files
@@ -35,9 +36,10 @@ from medianrl.core.worker import (
 )
 from medianrl.envs.catalogue import open_task
 from medianrl.envs.task import Task
+from medianrl.learners.base import Learner, merge, split
 from medianrl.options.schema import Options
-from medianrl.sampling.evaluation import open_simulator
-from medianrl.sampling.sampler import GROUP_LIMIT, Blocks, Job, Played
+from medianrl.sampling.evaluation import open_sampler
+from medianrl.transport.base import LocalTransport, Transport
 from medianrl.transport.portable import FileCache, PortableOptions, portable_options
 
 _ANSWER_SECONDS = 5
@@ -201,35 +203,27 @@ class _RayWorker(Worker):
         self._actor, self._is_on_a_node = None, False
 
 
-class RaySimulator:
-    def __init__(self, task: Task, address: str, options: Options) -> None:
-        # The server's pieces stay here, and need not pickle.
-        options = options.model_copy(update=dict.fromkeys(("aggregator", "attack", "init")))
-        self._pool = RayPool(address, options.workers, partial(_playing, portable_options(options, task, FileCache())))
+class RayTransport(Transport):
+    """Each worker runs the learner for a share of the agents. Their state is kept here, so none can be lost."""
 
-    def play(self, job: Job) -> Iterator[Played]:
-        # With lanes of one byte, the blocks are as large as an even split between the workers allows.
-        blocks = Blocks(job.agents, job.episodes, lane_bytes=1, workers=self._pool.size)
-        return chain.from_iterable(self._pool.map((_jobs(job, groups) for groups in blocks), raise_failure))
+    def __init__(self, options: Options, task: Task, learner: Learner) -> None:
+        # The server's pieces stay here, and need not pickle.
+        portable = portable_options(options.without(("aggregator", "attack", "init")), task, FileCache())
+        self._pool = RayPool(options.ray or "", options.workers, partial(_learning, portable, learner))
+
+    def ask(self, request: Request, agents: Ints, state: State) -> tuple[Replies, State]:
+        parts = np.array_split(np.arange(len(agents)), min(self._pool.size, len(agents)))
+        calls = ((request, *share) for share in split(agents, state, parts))
+        return merge(list(self._pool.map(calls, raise_failure)), parts)
 
     def close(self) -> None:
         self._pool.close()
 
 
-def _jobs(job: Job, groups: Ints) -> list[Job]:
-    """Jobs that a simulator cuts into just these groups."""
-    if len(job.episodes) <= GROUP_LIMIT:
-        return [_part(job, groups[:, 0].copy(), job.episodes)]
-    return [_part(job, row[:1], range(row[1], row[1] + row[2])) for row in groups]
-
-
-def _part(job: Job, agents: Ints, episodes: range) -> Job:
-    """What a job holds for each agent goes with that agent."""
-    critics = job.critics and job.critics._replace(weights=job.critics.weights[job.agents.searchsorted(agents)])
-    return job._replace(agents=agents, episodes=episodes, critics=critics)
-
-
 @contextmanager
-def _playing(options: PortableOptions) -> Iterator[Callable[[list[Job]], list[Played]]]:
-    with closing(open_task(options.restore())) as task, closing(open_simulator(task, 1)) as simulator:
-        yield lambda jobs: [played for job in jobs for played in simulator.play(job)]
+def _learning(options: PortableOptions, learner: Learner) -> Iterator[Callable[[Any], tuple[Replies, State]]]:
+    with (
+        closing(open_task(options.restore())) as task,
+        closing(LocalTransport(learner, open_sampler(task, 1))) as local,
+    ):
+        yield lambda call: local.ask(*call)

@@ -1,20 +1,28 @@
-"""The fleet, as the round loop sees it."""
+"""The server's calls to a fleet: a round's request, and a request to evaluate a policy."""
 
+import math
 from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
 
+import numpy as np
 import tomli_w
 
-from medianrl.algorithms.defence import Admitted, Defence, admit
-from medianrl.core.arrays import State
-from medianrl.core.messages import Request
+from medianrl.algorithms.base import Algorithm
+from medianrl.algorithms.defence import admit
+from medianrl.core.arrays import Floats, Ints, State
+from medianrl.core.errors import InputError, NoQuorum
+from medianrl.core.messages import Fields, Replies, Report, Request
 from medianrl.envs.tabular import TabularTask
-from medianrl.learners.reinforce import LEARNING_OPTIONS, Answers
+from medianrl.envs.task import Task
+from medianrl.learners.reinforce import LEARNING_OPTIONS
 from medianrl.models.model import Policy
+from medianrl.models.start import single_network
 from medianrl.options.fleet import Listening
+from medianrl.options.schema import Options
 from medianrl.storage import layout
 from medianrl.storage.spaces_file import encode_spaces
-from medianrl.training.plan import Plan
-from medianrl.transport.base import Federation, Review
+from medianrl.transport.base import Transport
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.attendance import Call
 from medianrl.transport.grpc.server import Server
@@ -23,70 +31,104 @@ from medianrl.transport.grpc.wire import Hello, Settings, Shape
 _FAREWELL_SECONDS = 2.0
 
 
-class FleetFederation(Federation):
+class FleetTransport(Transport):
     """Each agent keeps its own state."""
 
-    def __init__(self, plan: Plan, listening: Listening) -> None:
-        options, architecture = plan.options, plan.policy.architecture
-        self._plan, self._listening, self._discarded = plan, listening, Counter[str]()
-        self._defence: Defence = plan.server.defence  # type: ignore[attr-defined]
-        assumed = plan.task.rewards if options.algorithm == "certified" else None
+    def __init__(self, options: Options, task: Task, algorithm: Algorithm, listening: Listening) -> None:
+        self._task, self._algorithm, self._listening, self._discarded = task, algorithm, listening, Counter[str]()
         settings = Settings(
-            shapes=(Shape.of(architecture),),
-            horizon=plan.task.horizon,
+            shapes=(Shape.of(algorithm.model),),
+            horizon=task.horizon,
             learning={name: getattr(options, name) for name in LEARNING_OPTIONS},
-            reward_bound=max(*map(abs, assumed), 1e-30) if assumed else None,
+            fields=dict(algorithm.fields),
+            reward_bound=algorithm.reward_bound,
         )
-        numbers = architecture.size + 2 * architecture.observations.size
-        self._server = Server(listening, options.agents, Hello.of(architecture), settings, numbers)
+        self._server = Server(listening, options.agents, Hello.of(task), settings, wire.count_numbers(algorithm.fields))
 
-    def ask(self, request: Request, state: State) -> tuple[Answers, State]:
-        answers, steps, episodes = Answers({}, {}, 0), [], len(request.episodes)
+    def ask(self, request: Request, agents: Ints, state: State) -> tuple[Replies, State]:
+        replies, steps, episodes = Replies({}, {}, 0), [], len(request.episodes)
 
-        def read(agent: int, body: bytes) -> bool:
-            if (failure := wire.failure_in(body)) is not None:
-                if failure:
-                    answers.failures[agent] = failure
-                    self._server.attendance.log(agent, "failed", failure)
-                return False
-            report, claimed = wire.decode_report(body)
-            answers.reports[agent] = report  # type: ignore[assignment]
-            steps.append(min(max(claimed, episodes), episodes * self._plan.task.horizon))
+        def accept(agent: int, report: Report | None, claimed: int) -> bool:
+            # Admission names the fault, so a report of another size goes on with arrays of no length.
+            empty = {name: np.empty(0) if shape else 0.0 for name, shape in request.fields.items()}
+            replies.reports[agent] = report = report or {"round": request.round, **empty}
+            steps.append(min(max(claimed, episodes), episodes * self._task.horizon))
             if faults := admit({0: report}, request, 1).dropped:
                 self._server.attendance.log(agent, f"had a message dropped as {faults[0]}")
             return not faults
 
-        body, deadline = wire.encode_request(request), self._listening.deadline
+        body = wire.encode_request(request.round, request.episodes, [request.params, request.scaling])
+        read, quorum = _reader(self._server, request.fields, replies.failures, accept), self._algorithm.defence.quorum
         self._discarded += self._server.broadcast(
-            Call(f"round {request.round}", body, read, self._defence.quorum, deadline)
+            Call(f"round {request.round}", body, read, quorum, self._listening.deadline)
         )
-        return answers._replace(steps=sum(steps)), state
+        return replies._replace(steps=sum(steps)), state
 
-    def review(self, reports: Admitted) -> Review:
-        """Certified steps count the absent among the faulty. Without stand-ins, a rule runs on those present."""
-        options, defence, present = self._plan.options, self._defence, len(reports.agents)
-        if options.algorithm == "certified":
-            liars = defence.tolerate - (options.agents - present)
-        elif defence.stand_ins(present):
-            liars = defence.tolerate
-        else:
-            liars = min(defence.tolerate, defence.rule.most_liars(present))
+    def review(self, present: int) -> tuple[dict[str, float], dict[str, int]]:
         discarded, self._discarded = self._discarded, Counter()
-        return Review({"withstands": max(liars, 0)}, discarded)
+        return {"withstands": self._algorithm.withstands(present)}, discarded
 
     def files(self) -> dict[str, bytes]:
         stored = self._listening.model_dump(include=set(Listening.model_fields), exclude_none=True)
         stored["credentials"] = str(stored["credentials"].expanduser().absolute())
         files = {layout.FLEET: tomli_w.dumps(stored).encode()}
-        if not isinstance(self._plan.task, TabularTask):  # the folder has that one whole
-            files[layout.SPACES] = encode_spaces(self._plan.task)
+        if not isinstance(self._task, TabularTask):  # the folder has that one whole
+            files[layout.SPACES] = encode_spaces(self._task)
         return files
 
     def dismiss(self, policy: Policy) -> None:
         self._server.finished = True
-        body = wire.encode_request(Request(0, policy.params, policy.scaling, range(0)), wire.RESULT)
+        body = wire.encode_request(0, range(0), [policy.params, policy.scaling], wire.RESULT)
         deadline = min(_FAREWELL_SECONDS, self._listening.deadline)
         self._server.broadcast(Call("the trained policy", body, lambda agent, body: True, 0, deadline, final=True))
 
     def close(self) -> None:
         self._server.close()
+
+
+def evaluate_on_fleet(
+    listening: Listening,
+    agents: int,
+    quorum: int,
+    policies: Sequence[Policy],
+    horizon: int,
+    asked: wire.EvaluationRequest,
+) -> Floats:
+    """Each agent's mean and variance of the returns, as two rows. They are NaN for an agent that did not answer."""
+    models = [single_network(policy, "certifying over a fleet") for policy in policies]
+    if mismatch := Hello.of(models[0]).mismatch(Hello.of(models[-1])):
+        raise InputError(f"against: {mismatch}")
+    results, failures = np.full((2, agents), math.nan), dict[int, str]()
+
+    def accept(agent: int, report: Report | None, steps: int) -> bool:
+        if not (report and abs(report["mean"]) <= 1e60 and 0 <= report["variance"] <= 1e120):
+            raise wire.Malformed("it is out of range")
+        results[:, agent] = report["mean"], report["variance"]
+        return True
+
+    body = wire.encode_evaluation_request(asked, [array for each in policies for array in (each.params, each.scaling)])
+    settings = Settings(shapes=tuple(map(Shape.of, models)), horizon=horizon)
+    with closing(Server(listening, agents, Hello.of(models[0]), settings, 2)) as server:
+        read = _reader(server, wire.EVALUATION_FIELDS, failures, accept)
+        server.broadcast(call := Call("the evaluation", body, read, quorum, listening.deadline, final=True))
+        server.finished = True
+    if call.valid < quorum:
+        cause = "".join(f"; the commonest failure: {cause}" for cause, _ in Counter(failures.values()).most_common(1))
+        raise NoQuorum(f"only {call.valid} valid evaluations of the {quorum} needed{cause}")
+    return results
+
+
+def _reader(
+    server: Server, fields: Fields, failures: dict[int, str], accept: Callable[[int, Report | None, int], bool]
+) -> Callable[[int, bytes], bool]:
+    """A call's `read`: it notes a failure, or hands the decoded report to `accept`."""
+
+    def read(agent: int, body: bytes) -> bool:
+        if (failure := wire.failure_in(body)) is None:
+            return accept(agent, *wire.decode_report(body, fields))
+        if failure:
+            failures[agent] = failure
+            server.attendance.log(agent, "failed", failure)
+        return False
+
+    return read

@@ -7,6 +7,7 @@ No length is taken from a message and allocated: decoding only slices what has a
 
 import hashlib
 import json
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
@@ -17,10 +18,11 @@ from pydantic import Field, StrictBool, StrictFloat, StrictInt, ValidationError
 
 from medianrl.core.arrays import Floats
 from medianrl.core.errors import LONGEST_TEXT, printable
-from medianrl.core.messages import MOMENTS, Request
+from medianrl.core.messages import Fields, Report
 from medianrl.core.spaces import ActionSpace, Box, Discrete, Layout, Part
 from medianrl.envs.task import Task
-from medianrl.models.mlp import Architecture
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Model
 from medianrl.options.parsing import Checked
 from medianrl.options.schema import Horizon, Positive
 
@@ -31,9 +33,11 @@ SHORTEST_TIMEOUT, LONGEST_TIMEOUT = 1000, 60_000
 _WIDEST_WINDOW = 2**24
 
 _MAGIC, _FRAME = b"mRL1", struct.Struct("<4sQ")
-GRADIENT, EVALUATION, RESULT, FAILURE = b"G", b"E", b"R", b"F"
-_REQUEST, _REPORT = struct.Struct("<cQQQ?"), struct.Struct("<cqqdQ")
-_EVALUATION_REQUEST, _EVALUATION_RESULT = struct.Struct("<cQ?dd"), struct.Struct("<cdd")
+TRAINING, EVALUATION, RESULT, REPORT, FAILURE = b"T", b"E", b"R", b"A", b"F"
+_REQUEST, _REPORT = struct.Struct("<cQQQ"), struct.Struct("<cqq")
+_EVALUATION_REQUEST = struct.Struct("<cQ?dd")
+EVALUATION_FIELDS: Fields = {"mean": (), "variance": ()}
+"""Of an agent's returns."""
 _LONGEST_SPACE = 120
 _Word = Annotated[str, Field(max_length=200)]
 
@@ -49,11 +53,6 @@ class EvaluationRequest(NamedTuple):
     greedy: bool
     low: float
     high: float
-
-
-class EvaluationResult(NamedTuple):
-    mean: float
-    variance: float
 
 
 def timeout_for(deadline: float) -> int:
@@ -95,18 +94,18 @@ def _pack(arrays: Sequence[Any]) -> bytes:
 def _unpack(head: struct.Struct, kind: bytes, body: bytes) -> tuple[tuple[Any, ...], Floats]:
     if len(body) < head.size or (len(body) - head.size) % 8 or not body.startswith(kind):
         raise Malformed("its kind or its length is wrong")
-    return head.unpack_from(body)[1:], np.frombuffer(body, "<f8", offset=head.size).astype(np.float64)
+    return head.unpack_from(body)[1:], np.frombuffer(body, "<f8", offset=head.size)
 
 
-def encode_request(request: Request, kind: bytes = GRADIENT) -> bytes:
-    head = _REQUEST.pack(kind, request.round, request.episodes.start, len(request.episodes), request.measuring)
-    return head + _pack([request.params, request.scaling])
+def encode_request(round: int, episodes: range, policy: Sequence[Floats], kind: bytes = TRAINING) -> bytes:
+    """`policy` is its parameters and its scaling."""
+    return _REQUEST.pack(kind, round, episodes.start, len(episodes)) + _pack(policy)
 
 
-def decode_request(body: bytes, kind: bytes) -> tuple[int, range, bool, Floats]:
-    """The round, the episodes, whether to measure, and the policy's numbers."""
-    (round, first, count, measuring), numbers = _unpack(_REQUEST, kind, body)
-    return round, range(first, first + count), measuring, numbers
+def decode_request(body: bytes, kind: bytes) -> tuple[int, range, Floats]:
+    """The round, the episodes and the policy's numbers."""
+    (round, first, count), numbers = _unpack(_REQUEST, kind, body)
+    return round, range(first, first + count), numbers
 
 
 def encode_evaluation_request(evaluation: EvaluationRequest, arrays: Sequence[Floats]) -> bytes:
@@ -118,32 +117,24 @@ def decode_evaluation_request(body: bytes) -> tuple[EvaluationRequest, Floats]:
     return EvaluationRequest(*head), numbers
 
 
-def encode_report(report: Mapping[str, Any], steps: int) -> bytes:
-    head = _REPORT.pack(GRADIENT, report["round"], steps, report["mean_return"], np.size(report["gradient"]))
-    return head + _pack([report["gradient"], *(report[name] for name in MOMENTS if name in report)])
+def encode_report(report: Mapping[str, Any], fields: Fields, steps: int = 0) -> bytes:
+    """The values go in the order of their `fields`, which both ends know, so the message states no name or shape."""
+    return _REPORT.pack(REPORT, report["round"], steps) + _pack([report[name] for name in fields])
 
 
-def decode_report(body: bytes) -> tuple[dict[str, Any], int]:
-    """The report and its steps, as claimed. Admission judges the rest."""
-    (round, steps, mean_return, size), numbers = _unpack(_REPORT, GRADIENT, body)
-    if size > len(numbers):
-        raise Malformed("it is shorter than it says")
-    report = {"round": round, "gradient": numbers[:size], "mean_return": mean_return}
-    if size < len(numbers):
-        middle = (size + len(numbers)) // 2
-        report |= {MOMENTS[0]: numbers[size:middle], MOMENTS[1]: numbers[middle:]}
+def decode_report(body: bytes, fields: Fields) -> tuple[Report | None, int]:
+    """The report and its steps, as claimed. The report is None if it is not of the declared size."""
+    (round, steps), numbers = _unpack(_REPORT, REPORT, body)
+    if len(numbers) != count_numbers(fields):
+        return None, steps
+    report, end = {"round": round}, 0
+    for name, shape in fields.items():
+        report[name] = numbers[end : (end := end + math.prod(shape))].astype(np.float64).reshape(shape)[()]
     return report, steps
 
 
-def encode_evaluation_result(result: EvaluationResult) -> bytes:
-    return _EVALUATION_RESULT.pack(EVALUATION, *result)
-
-
-def decode_evaluation_result(body: bytes) -> EvaluationResult:
-    head, rest = _unpack(_EVALUATION_RESULT, EVALUATION, body)
-    if len(rest):
-        raise Malformed("it is too long")
-    return EvaluationResult(*head)
+def count_numbers(fields: Fields) -> int:
+    return sum(map(math.prod, fields.values()))
 
 
 def encode_failure(cause: str) -> bytes:
@@ -184,7 +175,7 @@ class Hello(_Message):
     actions: _Word
 
     @classmethod
-    def of(cls, owner: Task | Architecture) -> Self:
+    def of(cls, owner: Task | Model) -> Self:
         return cls(observations=_signature(owner.observations), actions=_signature(owner.actions))
 
     def mismatch(self, theirs: Self) -> str | None:
@@ -218,7 +209,7 @@ def _listed(values: tuple[float, ...]) -> str:
 
 
 class Shape(_Message):
-    """An architecture, less the spaces. An agent uses its own."""
+    """A model without its spaces: an agent uses those of its own environment."""
 
     hidden: tuple[Annotated[int, Field(ge=1, le=65_536)], ...] = Field(max_length=100)
     biased: bool
@@ -227,13 +218,13 @@ class Shape(_Message):
     action_units: tuple[tuple[float, ...], tuple[Positive, ...]] | None
 
     @classmethod
-    def of(cls, architecture: Architecture) -> Self:
-        return cls(**{name: getattr(architecture, name) for name in cls.model_fields})
+    def of(cls, model: MLP) -> Self:
+        return cls(**{name: getattr(model, name) for name in cls.model_fields})
 
-    def on(self, task: Task) -> Architecture:
+    def on(self, task: Task) -> MLP:
         if {len(each) for each in self.action_units or ()} - {task.actions.size}:
             raise Malformed("its action units do not fit the actions")
-        return Architecture(observations=task.observations, actions=task.actions, **dict(self))
+        return MLP(observations=task.observations, actions=task.actions, **dict(self))
 
 
 class Settings(_Message):
@@ -246,5 +237,7 @@ class Settings(_Message):
     horizon: Horizon
     learning: dict[_Word, StrictBool | StrictInt | StrictFloat | _Word | None] = {}  # noqa: RUF012
     """The run's LEARNING_OPTIONS."""
+    fields: dict[_Word, tuple[int, ...]] = {}  # noqa: RUF012
+    """What each report must hold."""
     reward_bound: Positive | None = None
     """What certified steps assume of every reward's size."""

@@ -1,0 +1,58 @@
+"""What every learner offers, how its work is shared out by agent, and how much memory it takes."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from medianrl.core.arrays import Ints, State
+from medianrl.core.messages import Replies, Request
+from medianrl.engine.lanes import WIDTH
+from medianrl.envs.compiled import CompiledTask
+from medianrl.envs.task import Task
+from medianrl.learners.critic import equations_size
+from medianrl.models.mlp import MLP
+from medianrl.sampling.sampler import GROUP_LIMIT, Sampler
+
+
+class Learner(Protocol):
+    def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
+        """Answer the request for `agents`, which are in order. Each array of `state` has a row for each of them.
+
+        The state is empty at first. An agent's report and next state do not depend on who else is in the call.
+        """
+
+
+def split(agents: Ints, state: State, parts: Sequence[Ints]) -> list[tuple[Ints, State]]:
+    """For each part, which lists places in `agents`: those agents, with their own state."""
+    return [(agents[part], {name: rows[part] for name, rows in state.items()}) for part in parts]
+
+
+def merge(results: Sequence[tuple[Replies, State]], parts: Sequence[Ints]) -> tuple[Replies, State]:
+    """The results of the calls that `split` made, as those of one call."""
+    (replies, states), order = zip(*results, strict=True), np.concatenate(parts).argsort()
+    reports = dict(sorted(item for each in replies for item in each.reports.items()))
+    failures = {agent: cause for each in replies for agent, cause in each.failures.items()}
+    state = {name: np.concatenate([own[name] for own in states])[order] for name in states[0]}
+    return Replies(reports, failures, sum(each.steps for each in replies)), state
+
+
+def memory_needs(
+    model: MLP, task: Task, horizon: int, agents: int, episodes: int, critic: int, workers: int
+) -> dict[str, int]:
+    """The bytes that a round takes on one machine, by cause. Episodes are played a group at a time."""
+    busy, steps = min(workers, agents * math.ceil(episodes / GROUP_LIMIT)), task.planned_steps(horizon)
+    # An agent's row is held in its report, its momentum, the attackers' view and the rule. A worker packs and sends it.
+    bytes_per_number = 8 * (8 * agents + 16 * busy)
+    recorded = 0 if isinstance(task, CompiledTask) else 16 * model.observations.size
+    lanes = min(max(episodes, 2 * WIDTH), GROUP_LIMIT) + WIDTH
+    return {
+        f"agents, hidden: {agents:,} reports of {model.size:,} parameters": bytes_per_number * model.size,
+        f"agents, critic: {agents:,} critics": bytes_per_number * equations_size(critic)
+        + 16 * critic * model.observations.width,
+        f"horizon, hidden: recording episodes of {steps:,} steps": busy
+        * lanes
+        * steps
+        * (model.bytes_per_step + recorded + 12),
+    }
