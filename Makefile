@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test quick lint bench
 
 demo: .venv/product
 	$(BIN)/medianrl reproduce --env CartPole-v1 --seeds 3
@@ -10,10 +10,14 @@ demo: .venv/product
 test: .venv/dev
 	$(BIN)/python -m pytest --numprocesses logical --dist loadgroup
 
+quick: .venv/dev
+	$(BIN)/python -m pytest --numprocesses logical -m "not slow"
+
 lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # The peers are no dependencies of medianrl, so they are installed apart from it. PARTS picks some of the timings.
 bench: .venv/dev .venv-jax/ready .venv-peers/ready

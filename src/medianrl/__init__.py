@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from medianrl.core import __version__ as __version__
+
 if TYPE_CHECKING:
     from medianrl.aggregators.median import geometric_median as geometric_median
     from medianrl.aggregators.median import solve_median as solve_median
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
     from medianrl.training.run import load_run as load_run
     from medianrl.training.serve import serve as serve
     from medianrl.transport.grpc.enrolment import credentials as credentials
-
-__version__ = "0.1.0"
 
 # Imported on first use, so that `medianrl --help` does not wait for Numba.
 _HOMES = {

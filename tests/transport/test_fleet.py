@@ -31,13 +31,10 @@ def assert_same(served, simulated):
     [
         ({}, {"episodes": 32, "rounds": 12}),
         ({}, {"episodes": 150, "horizon": 40, "hidden": (), "aggregator": "centred-clipping", "optimizer": "adam"}),
-        ({"env": "Pendulum-v1"}, {"horizon": 12, "estimator": "gpomdp", "gamma": 0.9, "step_bonus": 1, "momentum": 0}),
         ({"env": "Blackjack-v1"}, {"baseline": False}),
-        ({}, {"critic": 16, "trace": 0.9, "optimizer": "shampoo"}),
-        ({"env": "bandit"}, {"algorithm": "certified", "rounds": 2}),
     ],
 )
-def test_the_same_seeds_give_the_same_bits_as_a_local_run(rig, own, options):
+def test_the_agents_end_with_the_policy_of_a_local_run(rig, own, options):
     agents = rig.join_all(seed=7, **own)  # they start first
     run = rig.serve(seed=7, **own, **options)
     assert_same(run, local(seed=7, **own, **options))

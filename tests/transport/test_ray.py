@@ -1,4 +1,4 @@
-"""On two local Ray nodes with a CPU each. The nodes start in another folder than the tests work in."""
+"""Training and sweeping on a Ray cluster."""
 
 import json
 import os
@@ -15,13 +15,13 @@ import psutil
 import pytest
 import ray
 from fleet_rig import tools
-from ray.cluster_utils import Cluster
 
 import medianrl
 from medianrl.core import source_files
 from medianrl.transport import ray as ray_pool
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("ray"),
     # Ray leaves files and processes to the garbage collector.
     pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:Tip:FutureWarning"),
@@ -52,16 +52,6 @@ class Walk(gymnasium.Env):
 
 gymnasium.register("Walk-v0", "walking:Walk", max_episode_steps=5)
 """
-
-
-@pytest.fixture(scope="module")
-def cluster(offline_home):
-    cluster = Cluster()
-    small = {"num_cpus": 1, "object_store_memory": 80_000_000}
-    cluster.add_node(include_dashboard=False, **small)
-    cluster.second = cluster.add_node(**small)
-    yield cluster
-    cluster.shutdown()
 
 
 @pytest.fixture(autouse=True)
@@ -103,19 +93,6 @@ def test_the_command_matches_a_local_run_and_binds_nothing(cluster, cli):
     assert (status, ray.is_initialized()) == (0, False)
     assert_same(medianrl.load_run("run"), medianrl.train(env="m.json", agents=3, episodes=300, rounds=3))
     assert medianrl.resume("run", rounds=4).options.ray is None
-
-
-@pytest.mark.parametrize("options", [{"episodes": 8}, {"episodes": 130, "algorithm": "ensemble", "groups": 3}])
-def test_each_agent_keeps_its_own_critic(cluster, options):
-    options = {
-        "agents": 9,
-        "rounds": 3,
-        "critic": 8,
-        "trace": 0.9,
-        "horizon": 30,
-        "estimator": "standardised",
-    } | options
-    assert_same(medianrl.train(**options, ray=cluster.address), medianrl.train(**options))
 
 
 def test_the_pool_asks_for_more_cpus_than_there_are_and_uses_them_when_they_come(cluster):

@@ -12,7 +12,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from medianrl import __version__
+from medianrl.core import __version__
 from medianrl.core.errors import AgentFailure, InputError, unknown_name
 
 # Each command's module and summary. The module has a function of the command's name, from a Parser to a Result.

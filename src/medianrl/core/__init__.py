@@ -1,1 +1,3 @@
 """What every layer uses: array types, spaces, messages, random streams, errors, files and the worker pool."""
+
+__version__ = "0.1.0"

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from medianrl import __version__
+from medianrl.core import __version__
 from medianrl.core.source_files import imported_sources, own_digest
 from medianrl.experiments.trials import CheckedCell
 from medianrl.options.commands import Sweeping

@@ -7,9 +7,8 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from medianrl import __version__
 from medianrl.algorithms.catalogue import foreign_options
-from medianrl.core import machine
+from medianrl.core import __version__, machine
 from medianrl.core.errors import NotApplicable
 from medianrl.core.signals import exit_on_sigterm
 from medianrl.core.worker import refuse_nesting

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from medianrl import __version__
+from medianrl.core import __version__
 from medianrl.core.errors import InputError
 from medianrl.core.files import reading
 from medianrl.options.parsing import Checked

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from medianrl import __version__
+from medianrl.core import __version__
 from medianrl.core.errors import InputError, require
 from medianrl.core.files import write_new
 from medianrl.core.spaces import Box, Discrete, MultiDiscrete, Part

@@ -1,0 +1,76 @@
+"""Every learner on every transport gives the bits of a run in one thread."""
+
+import numpy as np
+import pytest
+from fleet_rig import SMALL, local
+from fleet_rig import rig as rig
+
+import medianrl
+from medianrl.algorithms.catalogue import ALGORITHMS
+from medianrl.core.pool import Pool
+
+PENDULUM = {"env": "Pendulum-v1", "horizon": 12}
+LEARNERS = {
+    "momentum and scaling": {"episodes": 150, "horizon": 40},  # two groups for each agent
+    "plain": PENDULUM | {"estimator": "gpomdp", "gamma": 0.9, "step_bonus": 1, "momentum": 0},
+    "critic": {"critic": 16, "trace": 0.9, "optimizer": "shampoo"},
+    "several looks": {"algorithm": "certified", "env": "bandit", "rounds": 2},
+    "a policy for each agent": PENDULUM
+    | {"algorithm": "ensemble", "groups": 2, "critic": 4, "estimator": "standardised"},
+    "anchored corrections": {"algorithm": "fedpg-br"},
+    "recursive corrections": PENDULUM | {"algorithm": "byzpg"},
+}
+RAY = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("ray"),
+    pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:Tip:FutureWarning"),
+]
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """Threads or processes, which get the work however little it is."""
+    work_locally = Pool._work_locally
+    monkeypatch.setattr(Pool, "_work_locally", lambda pool, finished: pool.workers or work_locally(pool, finished))
+    monkeypatch.setattr("medianrl.sampling.compiled._WORTH_SHARING", 0)
+    return lambda **options: local(**options, workers=2)
+
+
+@pytest.fixture
+def ray(cluster):
+    return lambda **options: local(**options, workers=2, ray=cluster.address)
+
+
+@pytest.fixture
+def grpc(rig):
+    def serve(**options):
+        rig.join_all(seed=options["seed"], env=options.get("env"))
+        return rig.serve(**options)
+
+    return serve
+
+
+def algorithm_of(options):
+    return ALGORITHMS[options.get("algorithm", "gm-fedreinforce")]
+
+
+def test_every_algorithm_is_in_the_matrix():
+    assert set(map(algorithm_of, LEARNERS.values())) == set(ALGORITHMS.values())
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize(
+    "transport", [pytest.param("workers", marks=pytest.mark.slow), pytest.param("ray", marks=RAY), "grpc"]
+)
+def test_the_same_seed_gives_the_same_bits(request, transport, learner):
+    train, options = request.getfixturevalue(transport), SMALL | LEARNERS[learner] | {"seed": 7}
+    if transport == "grpc" and not algorithm_of(options).can_serve:
+        with pytest.raises(medianrl.InputError, match="algorithm"):
+            train(**options)
+        return
+    run, expected = train(**options), local(**options)
+    assert run.params.any()
+    assert run.params.tobytes() == expected.params.tobytes()
+    assert run.policy.scaling.tobytes() == expected.policy.scaling.tobytes()
+    for name in expected.metrics.keys() - {"seconds"}:
+        np.testing.assert_array_equal(run.metrics[name], expected.metrics[name], name)
