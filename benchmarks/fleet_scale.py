@@ -13,7 +13,7 @@ import psutil
 from fleet_tools import free_address, is_listening, python, wait_until
 
 import medianrl
-from medianrl.options.fleet import Joining
+from medianrl.options.commands import Joining
 from medianrl.options.schema import Options
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.agent import Agent

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import medianrl
-from medianrl.aggregators.rules import GeometricMedian
+from medianrl.aggregators.median import GeometricMedian
 from medianrl.algorithms.defence import Defence
 
 

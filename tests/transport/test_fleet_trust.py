@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 
 import medianrl
 from medianrl import InputError
-from medianrl.options.fleet import Serving
+from medianrl.options.commands import Serving
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.certificates import Authority, Identity, load_identity
 from medianrl.transport.grpc.client import open_channel

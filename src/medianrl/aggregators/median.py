@@ -11,9 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from medianrl.aggregators.geometry import distances, finite_pairwise_distances, weighted_mean
 from medianrl.aggregators.newton import newton_median
+from medianrl.aggregators.rule import Aggregate, Context, Rule
 from medianrl.aggregators.weiszfeld import TOLERANCE, weiszfeld
-from medianrl.core.arrays import Floats
+from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import InputError
+from medianrl.engine.compiling import kernel
 
 # A row farther than this many typical distances pulls in the same direction from here, to within rounding.
 _FAR = 1e40
@@ -112,3 +114,26 @@ def _start_from_span(rows: Any) -> tuple[Floats, int]:
         return rows[nearest].astype(np.float64), nearest
     weights = reaches[nearest] / reaches
     return weighted_mean(weights / weights.sum(), rows), nearest
+
+
+class GeometricMedian(Rule):
+    """The point whose summed distance to the rows is least: their mean, weighted by 1 / distance."""
+
+    def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
+        point, converged = solve_median(rows)
+        weights = distances(rows, point)
+        _invert_to_shares(weights)
+        return Aggregate(point, weights, state, converged)
+
+
+@kernel
+def _invert_to_shares(lengths: Floats) -> None:
+    """Turn distances into weights in proportion to 1 / distance, in place. Rows at distance 0 share all of it."""
+    nearest, total = np.inf, 0.0
+    for length in lengths:
+        nearest = min(nearest, length)
+    for index in range(len(lengths)):
+        lengths[index] = 1.0 if lengths[index] == nearest else nearest / lengths[index]
+        total += lengths[index]
+    for index in range(len(lengths)):
+        lengths[index] /= total

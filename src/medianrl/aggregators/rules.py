@@ -7,37 +7,13 @@ import numpy as np
 
 from medianrl.aggregators import coordinatewise, selection, steps
 from medianrl.aggregators.clipping import CentredClipping
-from medianrl.aggregators.geometry import distances, weighted_mean
-from medianrl.aggregators.median import solve_median
+from medianrl.aggregators.geometry import weighted_mean
+from medianrl.aggregators.median import GeometricMedian
 from medianrl.aggregators.rule import Aggregate, Context, Rule, UserRule
 from medianrl.aggregators.spectral import SpectralFilter
 from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import InputError, unknown_name
-from medianrl.engine.compiling import kernel
 from medianrl.options.plugins import build_named
-
-
-class GeometricMedian(Rule):
-    """The point whose summed distance to the rows is least: their mean, weighted by 1 / distance."""
-
-    def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
-        point, converged = solve_median(rows)
-        weights = distances(rows, point)
-        _invert_to_shares(weights)
-        return Aggregate(point, weights, state, converged)
-
-
-@kernel
-def _invert_to_shares(lengths: Floats) -> None:
-    """Turn distances into weights in proportion to 1 / distance, in place. Rows at distance 0 share all of it."""
-    nearest, total = np.inf, 0.0
-    for length in lengths:
-        nearest = min(nearest, length)
-    for index in range(len(lengths)):
-        lengths[index] = 1.0 if lengths[index] == nearest else nearest / lengths[index]
-        total += lengths[index]
-    for index in range(len(lengths)):
-        lengths[index] /= total
 
 
 class Mean(Rule):

@@ -175,10 +175,8 @@ class FedPGFilter(Rule):
         count = len(rows)
         # Rows this far out are never near the rest, and clipping them keeps the distances in their own units.
         gaps, kept = pairwise_distances(np.clip(rows, -1e290, 1e290)), np.zeros(0, np.int64)
-        for reach in (
-            2 * self.sigma * math.sqrt(2 * math.log(2 * count / self.delta) / context.episodes),
-            2 * self.sigma,
-        ):
+        narrow = 2 * self.sigma * math.sqrt(2 * math.log(2 * count / self.delta) / context.episodes)
+        for reach in (narrow, 2 * self.sigma):
             (central,) = np.nonzero((gaps <= reach).sum(axis=1) > count / 2)
             if len(central):
                 centre = central[distances(rows[central], plain_mean(rows[central])).argmin()]

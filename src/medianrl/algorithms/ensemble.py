@@ -28,12 +28,8 @@ class EnsembleTraining(Algorithm):
     def __init__(self, options: Options, task: Task, model: Ensemble) -> None:
         self._groups = options.groups
         self._server = server = FedReinforce(options, task, model.member, options.agents // options.groups)
-        self.model, self.learner, self.fields, self.defence = (
-            server.model,
-            server.learner,
-            server.fields,
-            server.defence,
-        )
+        self.model, self.learner = server.model, server.learner
+        self.fields, self.defence = server.fields, server.defence
         self.members = generator(options.seed, "members").permutation(options.agents) % options.groups
         """The member that each agent trains. The groups are as even as they can be."""
 

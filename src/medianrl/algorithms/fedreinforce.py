@@ -8,9 +8,8 @@ import numpy as np
 from medianrl.aggregators.rule import Aggregate
 from medianrl.algorithms.base import Algorithm, ServerState, Update
 from medianrl.algorithms.defence import Admitted, build_defence
-from medianrl.algorithms.optimizers import SCHEDULES, choose_optimizer
+from medianrl.algorithms.optimizers import SCHEDULES, choose_optimizer, draw_probes, share_within
 from medianrl.algorithms.scaling import add_round, scaling_from
-from medianrl.algorithms.trust_region import draw_probes, share_within
 from medianrl.core.arrays import Floats
 from medianrl.core.messages import Request
 from medianrl.core.streams import generator

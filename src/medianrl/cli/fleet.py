@@ -6,9 +6,9 @@ import time
 from dataclasses import asdict
 
 from medianrl.cli.arguments import Parser, Result
-from medianrl.options.fleet import (
+from medianrl.options.commands import (
     AGENT_OPTIONS,
-    ALGORITHMS,
+    SERVED_ALGORITHMS,
     SIMULATION_OPTIONS,
     SPACES_OPTIONS,
     Enrolment,
@@ -21,7 +21,7 @@ _SERVE_HELP = {
     **dict.fromkeys(SIMULATION_OPTIONS, argparse.SUPPRESS),  # still read, to be refused with the reason
     "env": "as for train, but only its spaces are used (default: CartPole-v1)",
     "agents": "size of the fleet (default: all that have keys)",
-    "algorithm": " or ".join(ALGORITHMS),
+    "algorithm": " or ".join(SERVED_ALGORITHMS),
     "seed": "decides the first policy; the agents have their own seeds (default: 0)",
 }
 _SECONDS_BETWEEN_LINES = 5.0

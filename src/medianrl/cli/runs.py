@@ -6,8 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from medianrl.cli.arguments import Parser, Result
 from medianrl.core.errors import InputError
-from medianrl.options.commands import Certification, EnvCheck, Evaluation, Export, Rendering, Resumption
-from medianrl.options.fleet import FleetCertification, Listening
+from medianrl.options.commands import (
+    Certification,
+    EnvCheck,
+    Evaluation,
+    Export,
+    FleetCertification,
+    Listening,
+    Rendering,
+    Resumption,
+)
 from medianrl.options.parsing import Checked
 from medianrl.options.schema import Options
 

@@ -1,6 +1,6 @@
 """The errors that users see, and helpers that word them in one line."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -36,6 +36,12 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
     if not by_lower_case:
         hint = "there are none"
     return f"unknown {kind} {name!r}; {hint}"
+
+
+def refuse_unknown(kind: str, given: Iterable[str], valid: Collection[str]) -> None:
+    for name in given:
+        if name not in valid:
+            raise InputError(unknown_name(kind, name, valid))
 
 
 def require(module: str, extra: str, package: str | None = None) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from medianrl.core.arrays import Floats
-from medianrl.core.errors import InputError, unknown_name
+from medianrl.core.errors import InputError, refuse_unknown
 from medianrl.core.files import read_text
 from medianrl.options.parsing import Checked
 from medianrl.options.schema import Discount, Horizon
@@ -161,8 +161,7 @@ def read_mdp(path: Path) -> TabularMDP:
         fields = json.loads(text, object_pairs_hook=_without_repeats)
         if not isinstance(fields, dict):
             raise InputError(f"must hold an object with {', '.join(_ARRAYS)}")
-        for key in fields.keys() - {*_ARRAYS, *_OPTIONAL}:
-            raise InputError(unknown_name("key", key, _ARRAYS + _OPTIONAL))
+        refuse_unknown("key", fields, _ARRAYS + _OPTIONAL)
         if missing := [key for key in _ARRAYS if key not in fields]:
             raise InputError(f"{missing[0]} is missing")
         return TabularMDP(**fields)

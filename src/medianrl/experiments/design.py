@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, get_origin
 
 import numpy as np
 
-from medianrl.core.errors import InputError, unknown_name
+from medianrl.core.errors import InputError, refuse_unknown, unknown_name
 from medianrl.experiments.results import RESERVED_COLUMNS, Label
 from medianrl.options.commands import Sweeping
 from medianrl.options.plugins import label
 from medianrl.options.schema import Options
 from medianrl.storage.layout import in_run_folder
-from medianrl.storage.options_file import gather_options, read_toml
+from medianrl.storage.options_file import gather_options, read_toml, resolve_paths
 
 MOST_CELLS, MOST_RUNS = 10_000, 100_000
 _LONGEST_LABEL, _CONTROL = 100, r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
@@ -62,14 +62,13 @@ def read_design(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]
     path = None if file is None else Path(file).expanduser()
     if path and in_run_folder(path):
         raise InputError(f"{path}: belongs to a run, which may come from anyone; read it, and sweep a copy")
-    written = _resolve_paths(read_toml(path), path.parent) if path else {}
+    written = resolve_paths(read_toml(path), path.parent, "out") if path else {}
     axes = _axes(written.pop("grid", {}), path.parent if path else None)
     axes = {name: levels for name, levels in axes.items() if name not in keywords}
     axes |= _axes(keywords.pop("grid", {}), None)
 
     base = written | keywords
-    for name in base.keys() - {*Options.model_fields, *Sweeping.model_fields}:
-        raise InputError(unknown_name("option", name, [*Options.model_fields, *Sweeping.model_fields, "grid"]))
+    refuse_unknown("option", base, [*Options.model_fields, *Sweeping.model_fields, "grid"])
     asked = Sweeping.check({name: base.pop(name) for name in Sweeping.model_fields if name in base})
     _check_base(base)
     _check_axes(axes, len(asked.seed_list()))
@@ -128,7 +127,7 @@ def _levels(axis: str, values: Any, folder: Path | None) -> list[Level]:
             if not _is_object(value):
                 raise InputError(f"lists {name!r} twice")
             name = f"{name} #{counts[name]}"  # lambdas all have one name
-        levels.append(Level(name, _resolve_paths(options, folder) if folder else options))
+        levels.append(Level(name, resolve_paths(options, folder) if folder else options))
     return levels
 
 
@@ -180,16 +179,6 @@ def as_label(value: Any) -> Label:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}={as_label(item)}" for key, item in value.items()) + "}"
     return label(value).removeprefix("__main__:").rpartition("<locals>.")[2]
-
-
-def _resolve_paths(options: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The options, with each relative path taken from `folder`."""
-    files = {
-        name: str(folder / Path(text).expanduser())
-        for name in ("env", "init", "out")
-        if isinstance(text := options.get(name), str) and text and (name != "env" or text.lower().endswith(".json"))
-    }
-    return options | files
 
 
 @contextmanager

@@ -11,10 +11,9 @@ import numpy as np
 from medianrl.core.errors import AgentFailure
 from medianrl.core.files import claim_folder, write_png, write_whole
 from medianrl.experiments.design import read_design
-from medianrl.experiments.executors import run_trials
 from medianrl.experiments.results import DONE, Outcome
 from medianrl.experiments.statistics import interquartile_mean
-from medianrl.experiments.trials import CheckedCell, Trial, check_cell
+from medianrl.experiments.trials import CheckedCell, Trial, check_cell, run_trials
 from medianrl.options.commands import EVALUATION_EPISODES, Reproduction
 from medianrl.options.schema import Options
 from medianrl.transport.portable import FileCache

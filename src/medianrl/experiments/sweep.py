@@ -13,14 +13,13 @@ from medianrl.core.errors import NotApplicable
 from medianrl.core.signals import exit_on_sigterm
 from medianrl.core.worker import refuse_nesting
 from medianrl.experiments.design import Design, as_label, options_set, prefixing_errors, read_design
-from medianrl.experiments.executors import run_trials
 from medianrl.experiments.folder import open_writer
 from medianrl.experiments.keys import CellKeys
 from medianrl.experiments.results import Axis, Cell, Label, Outcome, Sweep, cell_name
-from medianrl.experiments.trials import CheckedCell, Trial, check_cell
+from medianrl.experiments.trials import CheckedCell, Trial, check_cell, run_trials
+from medianrl.options.plugins import check_callback
 from medianrl.options.schema import Options
 from medianrl.training.plan import refuse_idle
-from medianrl.training.watch import check_callback
 from medianrl.transport.portable import FileCache
 from medianrl.transport.ray import check_address
 

@@ -1,12 +1,20 @@
-"""Checking the cells of a grid, and training and evaluating one of them with one seed."""
+"""Checking a grid's cells, and running trials: one cell with one seed each, in worker processes or on Ray."""
 
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
+
+import cloudpickle
 
 from medianrl.aggregators.rules import Mean, build_rule
 from medianrl.aggregators.steps import Composed
 from medianrl.attacks.adversary import build_attack
+from medianrl.core import machine
 from medianrl.core.errors import NotApplicable, cause
+from medianrl.core.pool import Pool
+from medianrl.core.worker import IN_POOL, ProcessWorker
 from medianrl.envs.tabular import TabularTask
 from medianrl.experiments.results import CURVE, DONE, FAILED, Outcome
 from medianrl.options.schema import Options
@@ -14,6 +22,10 @@ from medianrl.training.loop import start_plan
 from medianrl.training.plan import idle_options, make_plan
 from medianrl.training.run import Run
 from medianrl.transport.portable import FileCache, PortableOptions, portable_options
+from medianrl.transport.ray import RayPool
+
+# Every core has a process already.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class CheckedCell(NamedTuple):
@@ -97,3 +109,21 @@ def run_trial(trial: Trial) -> Outcome:
         "stopped": run.stopped,
     }
     return Outcome(DONE, figures, {name: run.metrics[name] for name in CURVE if last})
+
+
+def run_trials(
+    trials: Sequence[Trial], workers: int | None, ray: str | None = None
+) -> Generator[tuple[int, Outcome], None, None]:
+    """Each trial's index and outcome, as they come. Closing the generator stops the work.
+
+    A local process that crashes fails its own trial. On Ray, the trial first starts again on other workers.
+    """
+    if not trials:
+        return
+    new_process = partial(ProcessWorker, cloudpickle.dumps(_service), {**_ONE_THREAD, IN_POOL: "1"})
+    with closing(RayPool(ray, workers, _service) if ray else Pool(new_process, workers or machine.cores())) as pool:
+        yield from pool.as_completed(trials, lambda trial, error: Outcome(FAILED, cause=str(error)))
+
+
+def _service() -> nullcontext[Callable[[Trial], Outcome]]:
+    return nullcontext(run_trial)

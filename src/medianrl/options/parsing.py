@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from medianrl.core.errors import InputError, unknown_name
+from medianrl.core.errors import InputError, refuse_unknown, unknown_name
 
 _MEANINGS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
 _UNPARSABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
@@ -107,9 +107,7 @@ class Checked(BaseModel):
     @classmethod
     def check(cls, given: Mapping[str, Any], kind: str = "option") -> Self:
         """Build from `given`, where None stands for the default."""
-        for key in given:
-            if key not in cls.model_fields:
-                raise InputError(unknown_name(kind, key, cls.model_fields))
+        refuse_unknown(kind, given, cls.model_fields)
         try:
             return cls.model_validate({key: value for key, value in given.items() if value is not None})
         except ValidationError as failure:

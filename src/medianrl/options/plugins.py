@@ -157,3 +157,13 @@ def logged(name: Any, value: Any) -> dict[str, float]:
     if not isinstance(value, Real | np.bool_ | np.ndarray) or np.asarray(value).ndim:
         raise InputError(f"log: {name} must be one number, not {type(value).__name__}")
     return {name: float(value)}
+
+
+def check_callback(callback: object) -> None:
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback: must be a function, not {type(callback).__name__}")
+
+
+def asks_to_stop(answer: object) -> bool:
+    """Only True does, so that a callback may return whatever its last call gave."""
+    return isinstance(answer, bool | np.bool_) and bool(answer)

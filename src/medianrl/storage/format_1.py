@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from medianrl.core.spaces import Box
+
 # Options that came later, with the values under which a stored run keeps the recipe that it began with.
 IMPLIED_OPTIONS: dict[str, Any] = {
     "importance": "episode",
@@ -16,8 +18,6 @@ _WIDEST_RANGE = 2e6
 
 def upgrade_architecture(stored: dict[str, Any]) -> dict[str, Any]:
     """From the `architecture` of a policy or a checkpoint to today's."""
-    from medianrl.core.spaces import Box  # NumPy is slow to import
-
     upgraded, actions = dict(stored), stored["actions"]
     in_units = upgraded.pop("unit_actions")
     if "low" in actions:

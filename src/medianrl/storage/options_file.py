@@ -4,7 +4,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tomli_w
@@ -15,16 +15,7 @@ from medianrl.options.parsing import plain_value
 from medianrl.options.plugins import PLACEHOLDER, importable, label
 from medianrl.options.schema import Options
 from medianrl.storage import format_1
-from medianrl.storage.layout import (
-    FLEET,
-    MANIFEST,
-    OPTIONS,
-    check_format,
-    in_run_folder,
-)
-
-if TYPE_CHECKING:
-    pass
+from medianrl.storage.layout import FLEET, MANIFEST, OPTIONS, check_format, in_run_folder
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "options" / "presets").glob("*.toml"))}
 _LARGEST_FILE = 1_000_000
@@ -53,11 +44,7 @@ def gather_options(file: str | os.PathLike[str] | None, keywords: Mapping[str, A
 
 def read_options(path: Path, keywords: Mapping[str, Any] = {}, trust: bool = False) -> dict[str, Any]:
     """Files that it names are relative to its own folder. In a run folder, what `keywords` leave must be safe."""
-    given = read_toml(path)
-    for name in ("env", "init"):
-        text = given.get(name)
-        if isinstance(text, str) and (text.lower().endswith(".json") if name == "env" else not text.startswith("<")):
-            given[name] = str(path.parent / Path(text).expanduser())
+    given = resolve_paths(read_toml(path), path.parent, "credentials", "spaces")
     if trust is not True and (path.parent / MANIFEST).exists():
         from medianrl.storage.trust import Untrusted  # slow to import
 
@@ -65,6 +52,15 @@ def read_options(path: Path, keywords: Mapping[str, Any] = {}, trust: bool = Fal
         options = Options.check({name: merged.get(name) for name in Options.model_fields})
         Untrusted.of(path, keywords, trust).check_training(options)
     return given
+
+
+def resolve_paths(options: dict[str, Any], folder: Path, *others: str) -> dict[str, Any]:
+    """With each relative path taken from `folder`: an MDP's, that of `init`, and those in the options `others`."""
+    texts = {name: text for name in ("env", "init", *others) if isinstance(text := options.get(name), str)}
+    paths = {name: text for name, text in texts.items() if text and not text.startswith("<")}  # no placeholders
+    if not paths.get("env", "").lower().endswith(".json"):
+        paths.pop("env", None)
+    return options | {name: str(folder / Path(text).expanduser()) for name, text in paths.items()}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -89,7 +85,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def encode_options(options: Options) -> bytes:
-    from medianrl.algorithms.catalogue import foreign_options  # `train --help` must not wait for the engine
+    from medianrl.algorithms.catalogue import foreign_options  # a mistake is reported before the engine loads
 
     left_out = {"out", "workers", "ray"}.union(foreign_options(options.algorithm))
     stored = {name: value for name, value in options if value is not None and name not in left_out}

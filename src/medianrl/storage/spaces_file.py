@@ -11,12 +11,12 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Discriminator, Tag, ValidationError
 
-from medianrl.core.errors import InputError, printable, unknown_name
+from medianrl.core.errors import printable, refuse_unknown
 from medianrl.core.files import free_name, read_text, reading, write_new
 from medianrl.core.spaces import MOST_UNITS, Box, Discrete, Layout, MultiDiscrete
 from medianrl.envs.catalogue import open_task
 from medianrl.envs.task import Task
-from medianrl.options.fleet import SPACES_OPTIONS
+from medianrl.options.commands import SPACES_OPTIONS
 from medianrl.options.parsing import Checked, explain
 from medianrl.options.schema import Horizon, Options
 
@@ -54,8 +54,7 @@ def encode_spaces(task: Task) -> bytes:
 
 def write_spaces(file: str | os.PathLike[str], overwrite: bool = False, **options: Any) -> Path:
     """Describe an environment for a server that cannot make it. The options are `env`, `env_args` and `horizon`."""
-    for name in options.keys() - set(SPACES_OPTIONS):
-        raise InputError(unknown_name("option", name, SPACES_OPTIONS))
+    refuse_unknown("option", options, SPACES_OPTIONS)
     free_name("file", file, overwrite)
     with closing(open_task(Options.check(options | {"agents": 1, "one_instance": True}))) as task:
         return write_new("file", file, encode_spaces(task), overwrite)

@@ -17,7 +17,7 @@ from medianrl.core.files import reading
 from medianrl.envs.catalogue import find_env
 from medianrl.envs.compiled import CompiledEnv
 from medianrl.envs.mdp import TabularMDP
-from medianrl.options.fleet import Listening, is_loopback
+from medianrl.options.commands import Listening, is_loopback
 from medianrl.options.plugins import import_named, label, refuse_placeholders
 from medianrl.options.schema import Options
 from medianrl.storage.layout import FLEET, MDP, SPACES

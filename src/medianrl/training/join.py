@@ -6,12 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from medianrl.core.errors import InputError, require_grpc, unknown_name
+from medianrl.core.errors import refuse_unknown, require_grpc
 from medianrl.core.signals import exit_on_sigterm
 from medianrl.models.model import Policy
-from medianrl.options.fleet import AGENT_OPTIONS, Joining
+from medianrl.options.commands import AGENT_OPTIONS, Joining
+from medianrl.options.plugins import asks_to_stop, check_callback
 from medianrl.options.schema import Options
-from medianrl.training.watch import asks_to_stop, check_callback
 from medianrl.transport.grpc.agent import Agent, checked_attack, longest_call
 
 
@@ -48,8 +48,7 @@ def join(
     from medianrl.transport.grpc.client import Client
 
     check_callback(callback)
-    for name in options.keys() - {*AGENT_OPTIONS, *Joining.model_fields}:
-        raise InputError(unknown_name("option", name, [*AGENT_OPTIONS, *Joining.model_fields]))
+    refuse_unknown("option", options, [*AGENT_OPTIONS, *Joining.model_fields])
     own = Options.check({name: options.pop(name, None) for name in AGENT_OPTIONS} | {"agents": 1})
     joining = Joining.check(options | {"address": address})
     if joining.attack is not None:

@@ -21,8 +21,8 @@ from medianrl.core.signals import exit_on_sigterm, uninterrupted
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
 from medianrl.models.model import Policy
-from medianrl.options.commands import Resumption
-from medianrl.options.fleet import Listening
+from medianrl.options.commands import Listening, Resumption
+from medianrl.options.plugins import asks_to_stop, check_callback
 from medianrl.options.schema import Options
 from medianrl.storage.agent_log import AgentRows, judge
 from medianrl.storage.checkpoint import Progress, Tally, read_checkpoint
@@ -33,8 +33,7 @@ from medianrl.storage.trust import Untrusted
 from medianrl.storage.writer import RunWriter
 from medianrl.training.plan import Plan, make_plan
 from medianrl.training.run import Run
-from medianrl.training.summary import describe
-from medianrl.training.watch import FailureWatch, StallWatch, asks_to_stop, check_callback
+from medianrl.training.summary import FailureWatch, StallWatch, describe
 from medianrl.transport.base import Transport
 
 _log = logging.getLogger("medianrl")

@@ -15,8 +15,7 @@ from medianrl.core.signals import exit_on_sigterm
 from medianrl.core.streams import stream_key
 from medianrl.envs.catalogue import open_task
 from medianrl.models.model import Policy
-from medianrl.options.commands import Certification, Evaluation
-from medianrl.options.fleet import FleetCertification
+from medianrl.options.commands import Certification, Evaluation, FleetCertification
 from medianrl.options.schema import Options
 from medianrl.sampling.evaluation import play_returns
 from medianrl.storage.agent_log import AgentLog

@@ -9,14 +9,21 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with
-from medianrl.core.errors import InputError, NoQuorum, require_grpc, unknown_name
+from medianrl.core.errors import InputError, NoQuorum, refuse_unknown, require_grpc
 from medianrl.core.files import reading
 from medianrl.core.signals import exit_on_sigterm
 from medianrl.envs.catalogue import open_task
 from medianrl.envs.task import Task
 from medianrl.models.model import Policy
-from medianrl.options.commands import Certification, Resumption
-from medianrl.options.fleet import MOST_AGENTS, SIMULATION_OPTIONS, FleetCertification, Listening, Serving
+from medianrl.options.commands import (
+    MOST_AGENTS,
+    SIMULATION_OPTIONS,
+    Certification,
+    FleetCertification,
+    Listening,
+    Resumption,
+    Serving,
+)
 from medianrl.options.schema import Options
 from medianrl.storage import layout
 from medianrl.storage.options_file import gather_options, read_options, read_toml
@@ -48,10 +55,9 @@ def serve_run(
 
     keywords = dict(keywords)
     trust = keywords.pop("trust", False)
-    given = _from_file(Path(file), keywords, trust) if file is not None else {}
+    given = read_options(Path(file), keywords, trust) if file is not None else {}
     given |= {name: value for name, value in keywords.items() if value is not None}
-    for name in given.keys() - {*Options.model_fields, *Serving.model_fields}:
-        raise InputError(unknown_name("option", name, [*Serving.model_fields, *Options.model_fields]))
+    refuse_unknown("option", given, [*Serving.model_fields, *Options.model_fields])
     serving = Serving.check({name: given.pop(name, None) for name in Serving.model_fields})
     if "byzantine" not in given and given.get("attack") not in (None, "none"):
         raise _simulation_only("attack")
@@ -96,14 +102,6 @@ def stored_listening(folder: Path | None, model: type[Asked], changes: Mapping[s
         with reading(path):
             Listening.check(stored)
     return model.check(stored | {name: value for name, value in changes.items() if value is not None})
-
-
-def _from_file(path: Path, keywords: Mapping[str, Any], trust: bool) -> dict[str, Any]:
-    given = read_options(path, keywords, trust)
-    for name in ("credentials", "spaces"):
-        if isinstance(given.get(name), str):
-            given[name] = path.parent / Path(given[name]).expanduser()
-    return given
 
 
 def _check_served(options: Options) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from medianrl.aggregators.rules import GeometricMedian
+from medianrl.aggregators.median import GeometricMedian
 from medianrl.algorithms.defence import Defence
 from medianrl.attacks.adversary import ATTACKS, Adversary, build_attack
 from medianrl.core import machine
@@ -27,7 +27,7 @@ from medianrl.learners.base import memory_needs
 from medianrl.learners.reinforce import LEARNING_OPTIONS, Reinforce, report_fields
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Policy
-from medianrl.options.fleet import Joining
+from medianrl.options.commands import Joining
 from medianrl.options.schema import MOST_EPISODES, Options
 from medianrl.sampling.evaluation import open_sampler, sample_returns
 from medianrl.transport.base import LocalTransport

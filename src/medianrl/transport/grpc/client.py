@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import grpc  # type: ignore[import-untyped]
 
 from medianrl.core.errors import InputError, printable
-from medianrl.options.fleet import is_loopback
+from medianrl.options.commands import is_loopback
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.certificates import SERVER_NAME, Identity, check_dates
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from medianrl.core.errors import InputError, require
 from medianrl.core.files import locking, reading, write_whole
-from medianrl.options.fleet import Enrolment
+from medianrl.options.commands import Enrolment
 from medianrl.options.schema import Options
 
 ROSTER = "agents.json"

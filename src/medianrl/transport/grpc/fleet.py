@@ -18,7 +18,7 @@ from medianrl.envs.task import Task
 from medianrl.learners.reinforce import LEARNING_OPTIONS
 from medianrl.models.model import Policy
 from medianrl.models.start import single_network
-from medianrl.options.fleet import Listening
+from medianrl.options.commands import Listening
 from medianrl.options.schema import Options
 from medianrl.storage import layout
 from medianrl.storage.spaces_file import encode_spaces

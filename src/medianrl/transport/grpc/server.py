@@ -18,7 +18,7 @@ import grpc  # type: ignore[import-untyped]
 from cryptography import x509
 
 from medianrl.core.errors import InputError
-from medianrl.options.fleet import Listening, is_loopback
+from medianrl.options.commands import Listening, is_loopback
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.attendance import Attendance, Call
 from medianrl.transport.grpc.certificates import fingerprint, load_identity, name_of
