@@ -5,6 +5,7 @@ from hypothesis import settings
 
 import medianrl
 from medianrl.cli.main import main
+from medianrl.core.signals import keeping_handlers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,7 +26,7 @@ def offline_home(tmp_path_factory):
     """For whatever starts Ray: without this file in HOME, it asks cloud metadata addresses about the machine."""
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, keeping_handlers():  # Ray takes over SIGTERM
         for name, value in {"HOME": home, "USERPROFILE": home, "FLWR_HOME": home / ".flwr"}.items():
             patch.setenv(name, str(value))
         patch.delenv("RAY_ADDRESS", raising=False)
