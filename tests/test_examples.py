@@ -27,6 +27,7 @@ def run_example(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_pendulum_learns_to_swing_up(run_example):
     assert run_example("pendulum")[0] > -700  # random actions earn about -1200
     assert Path("pendulum.gif").read_bytes().startswith(b"GIF89a")

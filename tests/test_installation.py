@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import medianrl
 
 EDITED_ENV = """
@@ -37,6 +39,7 @@ def python(code, folder, **variables):
     ).stdout.strip()
 
 
+@pytest.mark.slow
 def test_kernels_are_cached_until_their_environment_is_edited(tmp_path):
     def play(reward):
         (tmp_path / "edited.py").write_text(EDITED_ENV)
@@ -48,6 +51,7 @@ def test_kernels_are_cached_until_their_environment_is_edited(tmp_path):
     assert play("2.0") == "[2.0, 2.0, 2.0] 0"
 
 
+@pytest.mark.slow
 def test_runs_with_nowhere_to_cache(tmp_path):
     # Permissions do not bind root, so refuse the probe by which Numba tests a folder.
     code = """

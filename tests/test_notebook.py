@@ -1,11 +1,13 @@
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 TOUR = Path(__file__).parents[1] / "examples" / "tour.ipynb"
 
 
+@pytest.mark.slow
 def test_the_tour_runs_and_draws_its_pictures(tmp_path, monkeypatch):
     notebook = nbformat.read(TOUR, as_version=4)
     nbformat.validate(notebook)

@@ -80,6 +80,7 @@ def trapped(trap, seed):
     return np.vstack([honest, lies]), np.abs(honest - honest.mean(axis=0)).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trap", TRAPS)
 def test_within_a_millionth_of_the_true_minimiser(trap):
     for seed in range(8):
@@ -88,6 +89,7 @@ def test_within_a_millionth_of_the_true_minimiser(trap):
         np.testing.assert_allclose(point, exact_median(rows, point), rtol=4e-16, atol=1e-6 * spread)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trap", TRAPS)
 def test_long_rows_have_the_median_of_their_short_copies(trap):
     """Few and long rows start from their span. Repeating each column 8,192 times only scales the distances."""

@@ -279,6 +279,7 @@ def test_no_scale_is_special(name):
         assert_allclose(run(name, rows + 1e9).vector - 1e9, vector, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEFENCES)
 def test_ties_and_mixed_magnitudes_give_finite_results(name):
     rule, rng = build(name), np.random.default_rng(0)

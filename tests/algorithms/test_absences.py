@@ -32,6 +32,7 @@ def test_liars_who_outnumber_the_honest_reports_hold_training_back_and_no_more(l
     assert caplog.text.count("absences hold training back") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "level"), [({"rounds": 40}, 475), ({"episodes": 2, "momentum": 0}, 400)], ids=str)
 def test_a_silent_minority_does_not_stall_training(recipe, level):
     """With zeros for the absent in every round, the noisy recipe would stay below 100."""

@@ -42,6 +42,7 @@ class Recorder(gymnasium.Env):
         return self.seen, reward, self.np_random.random() < 0.2, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actions", [spaces.MultiDiscrete([3, 2]), spaces.Box(-np.inf, np.inf, (2,))])
 @pytest.mark.parametrize("per_step", [False, True])
 def test_the_servers_correction_matches_finite_differences(actions, per_step):
@@ -67,11 +68,14 @@ def test_the_servers_correction_matches_finite_differences(actions, per_step):
         nudges = 1e-6 * np.eye(len(params))
         return np.array([log_chance(params + h, *episode) - log_chance(params - h, *episode) for h in nudges]) / 2e-6
 
-    terms, weights = [], []
+    *whole, _ = map(np.concatenate, zip(*episodes, strict=True))
+    scores_now, scores_earlier = score(now, *whole), score(earlier, *whole)
+    terms, weights, end = [], [], 0
     for *episode, rewards in episodes:
+        own = slice(end, end := end + len(rewards))
         log_ratios = log_chance(earlier, *episode) - log_chance(now, *episode)
         weights.append(np.exp(log_ratios if per_step else [log_ratios.sum()]))
-        terms.append(rewards.sum() * (score(now, *episode) - weights[-1] * score(earlier, *episode)).sum(axis=1))
+        terms.append(rewards.sum() * (scores_now[:, own] - weights[-1] * scores_earlier[:, own]).sum(axis=1))
     assert mean_weight == pytest.approx(np.concatenate(weights).mean(), abs=1e-5)
     assert steps == sum(len(rewards) for *_, rewards in episodes)
     assert_allclose(correction, np.mean(terms, axis=0), atol=2e-4)
@@ -155,12 +159,14 @@ def test_a_rivals_server_episodes_are_counted():
     assert_array_equal(metrics["episodes"], 5 * metrics["round"] + np.ceil(metrics["server_episodes"] / 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "step_size"), [("fedpg-br", 0.003), ("byzpg", 0.001), ("ensemble", 0.003)])
 def test_a_rival_learns_under_attack(algorithm, step_size):
     options = {"agents": 30, "byzantine": 3, "episodes": 8, "rounds": 120, "step_size": step_size, "gamma": 0.99}
     assert medianrl.train(algorithm=algorithm, target_return=400, **options).evaluate(30).mean() > 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", RIVALS)
 def test_a_rival_resumes_to_the_same_bits(algorithm, tmp_path):
     options = {"algorithm": algorithm, "rounds": 6, "episodes": 4, "byzantine": 2, "attack": "alie", "agents": 15}

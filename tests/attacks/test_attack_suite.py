@@ -85,6 +85,7 @@ def test_a_given_kappa(rows, kappa):
     assert_allclose(shared_row(f"alie(kappa={kappa})", honest, own), mean(honest) - kappa * honest.std(axis=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("attack", ["ipm", "adaptive", "alie", "steer", "steer(action=1)"])

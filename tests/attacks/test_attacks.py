@@ -33,6 +33,7 @@ def test_gaussian():
     assert np.abs(np.corrcoef(noise) - np.eye(3)).max() < 0.12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("attack", "dropped"), [("silent", {"missing": 300}), ("non-finite", {"not finite": 225})])
 def test_the_median_learns_through_failures(attack, dropped):
     run = medianrl.train(byzantine=3, attack=attack)

@@ -36,6 +36,7 @@ def test_a_terminal_gets_a_bar(cli, monkeypatch):
     assert "3/3" in err
 
 
+@pytest.mark.slow
 def test_rounds_without_a_step_are_told(cli):
     words = ("train", "--rounds", 2, "--byzantine", 10, "--attack", "silent")
     assert (
@@ -77,6 +78,7 @@ def test_help(cli, capsys):
     assert "--step-bonus" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_median_holds_where_the_mean_collapses(cli):
     status, out, _ = cli("reproduce", "--env", "CartPole-v1", "--seeds", 4, "--out", "results", "--json")
     result, finals = (

@@ -27,6 +27,7 @@ def floats_between(low, high):
     return np.clip(np.concatenate([np.linspace(low, high, 2**18), sizes, -sizes]), low, high).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "low", "high", "relative", "absolute"),
     [
@@ -76,6 +77,7 @@ def many_formulas(x, y):
     )
 
 
+@pytest.mark.slow
 def test_further_operators_match_numpy_also_where_they_are_undefined():
     compiled = numba.njit(many_formulas)
 
@@ -105,6 +107,7 @@ def draw(keys, draws):
         )
 
 
+@pytest.mark.slow
 def test_noise_has_the_right_laws_and_no_correlation():
     count = 2**18
     keys, draws = np.empty((2, 2 * count), np.uint32), np.empty((5, 2 * count), np.float32)

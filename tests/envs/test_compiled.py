@@ -186,6 +186,7 @@ print(lanes.step(np.ones((1, 1)), np.ones((1, 1)), 0, 0)[1, 0], len(lanes._run.s
 """
 
 
+@pytest.mark.slow
 def test_a_script_is_cached_until_a_file_that_it_uses_is_edited(tmp_path):
     def run(tax):
         (tmp_path / "mathematics.py").write_text(f"def taxed(prize): return prize - {tax}")

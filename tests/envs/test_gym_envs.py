@@ -322,6 +322,7 @@ def test_an_exit_is_a_failure(method, options):
         medianrl.train(env=env, **TINY | options)
 
 
+@pytest.mark.slow
 def test_an_exit_in_a_worker_is_a_failure(tmp_path):
     arguments = {"folder": tmp_path, "parent": os.getpid(), "elsewhere": "exit"}
     run = medianrl.train(env=Traced, env_args=arguments, agents=3, episodes=2, rounds=1, workers=2)
@@ -370,6 +371,7 @@ class Tangled(gym_envs.Counting):
 """
 
 
+@pytest.mark.slow
 def test_the_command_collects_an_environments_cycles(tmp_path):
     (tmp_path / "knots.py").write_text(KNOTS)
     words = ["train", "--env", "knots:Tangled", "--env-args", "length=500", "--rounds", "1", "--workers", "1"]

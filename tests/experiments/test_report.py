@@ -52,6 +52,7 @@ def finals(swept, rule, attack, byzantine):
     return np.array([row["return"] for row in swept.results() if cell.items() <= row.items()])
 
 
+@pytest.mark.slow
 def test_the_summary_agrees_with_the_results(swept, made):
     assert len(made.summary) == 18
     for row in made.summary:
@@ -125,6 +126,7 @@ def test_latex_keeps_labels_as_text(made):
         assert lines[2].startswith(escape(HOSTILE))
 
 
+@pytest.mark.slow
 def test_missing_seeds_are_marked(swept, tmp_path):
     first, second = (cell.key for cell in swept.cells[:2])
     outcomes = swept.outcomes | {(first, 0): Outcome("failed", cause="lost")}
@@ -137,6 +139,7 @@ def test_missing_seeds_are_marked(swept, tmp_path):
     assert "not finished" in medianrl.report(unstarted, out=tmp_path).page.read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_report_replaces_only_its_own_files(cli):
     medianrl.sweep(env="bandit", rounds=1, seeds=1, out="one")
     assert cli("report", "one")[0] == 0
@@ -148,6 +151,7 @@ def test_a_report_replaces_only_its_own_files(cli):
     assert "upgrade medianrl" in cli("report", "one")[2]
 
 
+@pytest.mark.slow
 def test_labels_get_a_font_that_has_them_or_a_message(swept, tmp_path, monkeypatch, caplog):
     def drawn(label, *installed):
         monkeypatch.setattr(font_manager, "findSystemFonts", lambda: installed)
@@ -176,6 +180,7 @@ def test_labels_get_a_font_that_has_them_or_a_message(swept, tmp_path, monkeypat
     assert "no installed font has '倒立'" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("chromium") or "CI" in os.environ), reason="no chromium on PATH")
 def test_the_page_in_a_browser(swept, made, tmp_path):
     alone, events = Path(shutil.copy(made.page, tmp_path)).as_uri(), []

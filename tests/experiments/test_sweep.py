@@ -73,6 +73,7 @@ def interrupt(run):
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_each_run_equals_train_then_evaluate():
     methods = [
         {"label": "ours"},
@@ -97,6 +98,7 @@ def test_each_run_equals_train_then_evaluate():
     assert medianrl.load_sweep("out").results() == found.results()
 
 
+@pytest.mark.slow
 def test_a_rule_that_cannot_meet_the_threat_is_not_applicable():
     grid = {"aggregator": ["bulyan", "krum", "mean"], "byzantine": [1, 3, 4]}
     results = medianrl.sweep(**TINY | {"seeds": 1}, grid=grid).results()
@@ -107,6 +109,7 @@ def test_a_rule_that_cannot_meet_the_threat_is_not_applicable():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_failed_runs_lose_no_others_and_are_tried_again(cli):
     write_sweep('attack = ["plugs:raises", "plugs:dies", "plugs:flip"]', byzantine=2, seeds=1)
     status, _, errors = cli("sweep", "s.toml")
@@ -119,6 +122,7 @@ def test_failed_runs_lose_no_others_and_are_tried_again(cli):
     assert (status, json.loads(out)["ran"], json.loads(out)["done"], rows("runs/s/results.csv")[2]) == (0, 2, 3, done)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on_and_leaves_no_process(cli):
     write_sweep('attack = ["sign-flip", "gaussian", "plugs:hangs"]', byzantine=2)
     with subprocess.Popen([sys.executable, "-m", "medianrl", "sweep", "s.toml"]) as process:
@@ -139,6 +143,7 @@ def test_a_killed_sweep_goes_on_and_leaves_no_process(cli):
     assert (status, json.loads(out)["ran"], medianrl.load_sweep("runs/s").counts()["done"]) == (0, 4, 6)
 
 
+@pytest.mark.slow
 def test_only_what_is_new_or_edited_runs_again():
     def runs(attacks, **changes):
         seen, grid = [], {"attack": attacks}
@@ -198,6 +203,7 @@ def test_all_of_medianrls_source_counts(monkeypatch):
     assert key() != before
 
 
+@pytest.mark.slow
 def test_a_scripts_objects_are_known_again_by_the_next_process():
     script = """
 import dataclasses, numba, medianrl
@@ -233,6 +239,7 @@ print(*(cell.key for cell in _check_cells(read_design(None, {"byzantine": 1, "gr
     assert keys(script, "script.py")[1] != first[1]
 
 
+@pytest.mark.slow
 def test_the_attackers_environments_are_not_scored():
     options = {"agents": 4, "agent_env_args": [{}, {"gravity": 12}, {}, {"force": -10}], "attack": "none"}
     threats = {"fixed": (1, "fixed", 3), "redrawn": (1, "redrawn", 4), "all": (4, "fixed", 4), "most": (3, "fixed", 1)}
@@ -244,6 +251,7 @@ def test_the_attackers_environments_are_not_scored():
     assert "greedy policy, in the honest agents'" in medianrl.load_sweep("out").scored
 
 
+@pytest.mark.slow
 def test_results_stay_readable_until_they_are_replaced(cli, caplog):
     def sweep(**changes):
         grid = {"attack": ["plugs:flip", "gaussian"]}
@@ -270,6 +278,7 @@ def test_results_stay_readable_until_they_are_replaced(cli, caplog):
     assert sweep(callback=pytest.fail).results() == whole
 
 
+@pytest.mark.slow
 def test_a_sweep_of_format_1_keeps_its_meaning(caplog):
     shutil.copytree(Path(__file__).parents[1] / "stored/format-1/sweep", "out")
     journal = Path("out/outcomes.jsonl")
@@ -285,6 +294,7 @@ def test_a_sweep_of_format_1_keeps_its_meaning(caplog):
     assert (earlier.scored, earlier.results()) == (old.scored, old.results())
 
 
+@pytest.mark.slow
 def test_damaged_files_are_refused_and_left_alone(cli):
     write_sweep("")
     assert cli("sweep", "s.toml")[0] == 0
@@ -307,6 +317,7 @@ def test_damaged_files_are_refused_and_left_alone(cli):
     assert [row["status"] for row in rows("runs/s/results.csv")] == ["done"] * 2
 
 
+@pytest.mark.slow
 def test_a_scripts_own_environments_need_no_main_guard():
     Path("script.py").write_text(f"""
 import gymnasium, medianrl
@@ -329,6 +340,7 @@ print([row["return"] for row in medianrl.sweep(**{TINY}, grid={{"env": ["Coin-v0
     assert subprocess.check_output([sys.executable, "script.py"], text=True).strip() == "[3.0, 3.0, 8.0, 8.0]"
 
 
+@pytest.mark.slow
 def test_a_module_that_sweeps_when_imported_does_not_multiply():
     Path("eager.py").write_text(f"""
 import medianrl
@@ -340,6 +352,7 @@ print(found.failures()[0]["cause"])
     assert '__name__ == "__main__"' in subprocess.check_output([sys.executable, "-c", "import eager"], text=True)
 
 
+@pytest.mark.slow
 def test_text_stays_text_in_a_spreadsheet():
     labels = ["=1+1", "+x", "-y", "@z", 'a,"b"\u00a0é']
     medianrl.sweep(**TINY, grid={"method": [{"label": label} for label in labels], "step_bonus": [-1]}, out="out")
@@ -383,6 +396,7 @@ def test_a_folder_of_other_files_is_left_alone(cli):
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file", [*ROOT.glob("examples/*.toml"), ROOT / "benchmarks/thousand.toml"], ids=lambda f: f.stem
 )

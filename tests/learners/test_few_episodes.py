@@ -42,6 +42,7 @@ def gradients(rounds, **options):
     return np.ravel(rows[rounds // 2 :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trace", [1, 0.5])
 def test_the_critic_removes_the_noise_that_the_state_explains(trace):
     plain, criticised = gradients(20), gradients(20, critic=8, trace=trace)
@@ -81,6 +82,7 @@ def test_an_overflowing_aggregate_leaves_shampoo_unharmed():
     assert (run.metrics["step_size"] > 0).tolist() == [True, False, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPoleSwingUp-v0", "Pendulum-v1", "two-state"])
 def test_workers_and_resuming_change_no_bit(env, tmp_path):
     options = {"env": env, "critic": 16, "optimizer": "shampoo", "rounds": 4, "episodes": 3, "horizon": 20}

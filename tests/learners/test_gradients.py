@@ -100,6 +100,7 @@ def log_probability(model, params, observations, actions):
 NARROW = Box((-0.25, -1.0, 0.0), (0.25, 1.0, np.inf))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actions", [Discrete(2), Discrete(5), NARROW], ids=["2", "5", "box"])
 @pytest.mark.parametrize("hidden", [(), (1,), (16, 16), (7, 33, 2), (64, 64)], ids=str)
 def test_policies(actions, hidden):
@@ -112,6 +113,7 @@ def test_estimators(name, baseline):
     check_gradients(Discrete(3), (), [1, 2, 30], name=name, baseline=baseline, step_bonus=0.5)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(1, 9), max_size=2),
     st.lists(st.integers(1, 20), min_size=1, max_size=3),

@@ -103,6 +103,7 @@ def test_refusals(options, message):
         first_round(**options)
 
 
+@pytest.mark.slow
 def test_a_policy_of_another_task_is_refused(trained):
     with pytest.raises(medianrl.InputError, match="init: the policy does not fit the environment's observations"):
         first_round(init=trained)

@@ -118,6 +118,7 @@ def test_an_option_without_effect_is_refused(options, reason):
         medianrl.sweep(**options, grid={"gamma": [0.5, 0.9]})
 
 
+@pytest.mark.slow
 def test_an_idle_option_may_come_from_a_preset_a_stored_run_or_a_grid(tmp_path):
     medianrl.train(preset="few-episodes", critic=0, rounds=1, out=tmp_path)
     assert medianrl.resume(tmp_path, rounds=2).options.trace == 0.95

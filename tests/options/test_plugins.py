@@ -104,6 +104,7 @@ def test_python_objects_must_be_given_again(cli):
     assert "return 6 in round 3" in cli("resume", "run", "--rounds", 3, "--workers", 1, *again)[1]
 
 
+@pytest.mark.slow
 def test_no_code_runs_from_a_run_folder(trained, cli, monkeypatch):
     folder = shutil.copytree(trained.options.out, Path("theirs").absolute())
     stored = (folder / "options.toml").read_text()

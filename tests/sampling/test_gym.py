@@ -322,6 +322,7 @@ def test_instances_are_closed_if_a_later_one_cannot_be_made(tmp_path):
     assert traces(tmp_path, "made") == traces(tmp_path, "closed") == {os.getpid(): 1}
 
 
+@pytest.mark.slow
 def test_worker_processes_take_part_and_change_no_bit(tmp_path):
     options = {"agents": 3, "episodes": 20, "rounds": 3, "byzantine": 1, "attack": "random-action", "horizon": 30}
     parent, threads = os.getpid(), threading.active_count()
@@ -334,6 +335,7 @@ def test_worker_processes_take_part_and_change_no_bit(tmp_path):
     assert (psutil.Process().children(), threading.active_count()) == ([], threads)
 
 
+@pytest.mark.slow
 def test_a_crashing_worker_costs_one_report(tmp_path):
     arguments = {"folder": tmp_path, "parent": os.getpid(), "elsewhere": "crash"}
     run = medianrl.train(env=Traced, env_args=arguments, agents=3, episodes=2, rounds=2, workers=2)
@@ -385,6 +387,7 @@ def python(folder, *words):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "env", "elsewhere", "status", "printed"),
     [
@@ -410,6 +413,7 @@ def test_a_script_without_a_guard_leaves_no_child(ending, env, elsewhere, status
         assert medianrl.load_run(tmp_path / "run").stopped == "interrupted"
 
 
+@pytest.mark.slow
 def test_a_module_that_trains_when_imported_does_not_train_again_in_a_worker(tmp_path, monkeypatch, caplog):
     (tmp_path / "eager.py").write_text(
         "import gym_envs, medianrl\n"

@@ -33,6 +33,7 @@ def test_distances_weights_and_reasons(tmp_path):
     assert list(last.values()) == ["2", "6", "nan", "nan", "0", "wrong length"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("momentum", [0, 0.8, 0.95])
 @pytest.mark.parametrize(
     "options", [{}, {"agents": 3}, {"agents": 1}, {"env": "bandit", "hidden": ()}, {"aggregator": "krum"}], ids=str

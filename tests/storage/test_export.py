@@ -110,6 +110,7 @@ def test_mean_and_deviation_are_those_of_sampled_actions(tmp_path):
     assert stats.kstest((policy.act(observations) - found["mean"]) / found["deviation"], "norm").pvalue.min() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_scaled_run_acts_the_same_in_a_new_process_and_as_onnx(cli, tmp_path):
     def unnamed():
         import gymnasium

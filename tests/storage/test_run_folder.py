@@ -161,6 +161,7 @@ def test_an_old_run_keeps_its_recipe_wherever_its_upgrade_is_cut_off(tmp_path, m
         np.testing.assert_array_equal(run.params, before.params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "folder", sorted((Path(__file__).parents[1] / "stored").glob("*/run-*/")), ids=lambda path: path.name
 )

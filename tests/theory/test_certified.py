@@ -194,6 +194,7 @@ def test_the_published_functions_refuse_nonsense(call, message):
         call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attack", ATTACKS)
 def test_no_step_gains_less_than_its_guarantee(attack):
     result = guarantees.check_steps("certified", attack, runs=4)
@@ -212,6 +213,7 @@ def test_no_step_when_too_many_are_plainly_faulty(byzantine, attack):
     assert run.metrics["guaranteed_gain"].tolist() == [0, 0]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_batch():
     def peak(episodes):
         tracemalloc.start()
@@ -224,6 +226,7 @@ def test_memory_does_not_grow_with_the_batch():
     assert peak(2_000_000) < 1.2 * peak(200_000)
 
 
+@pytest.mark.slow
 def test_a_run_stops_at_its_budget_and_goes_on_with_a_larger_one(cli, preset_run):
     status, out, _ = cli("train", "--preset", "two-state", "--byzantine", 3, "--budget", 140_000, "--out", "run")
     run = medianrl.load_run("run")
@@ -239,6 +242,7 @@ def test_a_run_stops_at_its_budget_and_goes_on_with_a_larger_one(cli, preset_run
         np.testing.assert_array_equal(resumed.metrics[name], preset_run.metrics[name][:6])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["--budget 100", "--rounds 1 --byzantine 10 --attack silent --budget 32"])
 def test_a_run_without_a_step_says_so_and_shows_why(cli, words):
     out = cli("train", "--preset", "two-state", "--out", "run", *words.split())[1]

@@ -69,6 +69,7 @@ def test_every_state_of_the_chosen_agent_is_shown(tmp_path, env):
     assert Walk.open_count == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "error", "message"),
     [

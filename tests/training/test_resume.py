@@ -72,6 +72,7 @@ def test_five_rounds_a_kill_and_five_more(options, cli, monkeypatch):
     assert played == [6, 7, 8, 9, 10]
 
 
+@pytest.mark.slow
 def test_real_kills(tmp_path):
     measure = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "kills.py")["measure"]
     moments, same = measure(tmp_path, kills=2, rounds=8)
@@ -175,6 +176,7 @@ def test_a_damaged_run_is_refused_and_left_alone(half, name, damage, message):
     assert contents(half) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("good_writes", [0, 2, 5, 8, 10, 11])
 def test_a_full_disk_harms_nothing(half, good_writes, cli, monkeypatch):
     def fsync(descriptor):

@@ -12,6 +12,7 @@ from playing import outputs
 import medianrl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -57,6 +58,7 @@ def test_schedules(schedule, shares):
     np.testing.assert_allclose(run.params, 0.5 * sum(shares))
 
 
+@pytest.mark.slow
 def test_algorithm_1_steps_along_the_median_and_learns():
     medians = []
 
@@ -88,6 +90,7 @@ def test_momentum_is_each_agents_weighted_mean_of_its_own_gradients():
     assert ((attacked == smoothed).all(axis=2).sum(axis=1) == 7).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attack", ["adaptive", "undertow", "erode"])
 def test_the_default_withstands_ten_careful_attackers_of_21(attack):
     assert medianrl.train(agents=21, byzantine=10, attack=attack).evaluate().mean() >= 475
@@ -98,6 +101,7 @@ def test_a_user_rule_must_return_a_vector():
         medianrl.train(rounds=1, aggregator=np.mean)
 
 
+@pytest.mark.slow
 def test_swingup_preset_swings_up_under_attack():
     assert medianrl.train(preset="swingup", byzantine=3).evaluate().mean() >= 200
 
@@ -141,6 +145,7 @@ def test_evaluation_is_fresh_and_repeatable():
     assert run.evaluate(greedy=True).mean() > returns.mean()
 
 
+@pytest.mark.slow
 def test_memory_and_threads_stay_flat(tmp_path, monkeypatch):
     def peak(**options):
         tracemalloc.start()

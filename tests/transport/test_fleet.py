@@ -62,6 +62,7 @@ def test_a_drill_is_the_simulated_attack(rig, attack):
     np.testing.assert_array_equal(run.metrics["withstands"], 1)  # with a stand-in, if the liar sent nothing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attack", "dropped"),
     [
@@ -98,6 +99,7 @@ def test_the_server_never_plays_its_environment(rig):
     assert rig.serve(env=Unreachable, horizon=9).metrics["return"].tolist() == [3] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Pendulum-v1", "Blackjack-v1"])
 def test_a_spaces_file_stands_in_for_the_environment(rig, cli, monkeypatch, env):
     assert cli("spaces", "machine.json", "--env", env, "--horizon", 8)[0] == 0
@@ -137,6 +139,7 @@ def test_a_program_can_leave(rig):
     assert server.result(60).metrics["reports"].tolist() == [2] * 4
 
 
+@pytest.mark.slow
 def test_a_killed_server_resumes_and_its_agents_find_it(rig):
     """The agents answer the lost rounds from memory, so nothing changes."""
     folder, played, gate = rig.root / "run", [], threading.Event()
@@ -156,6 +159,7 @@ def test_a_killed_server_resumes_and_its_agents_find_it(rig):
     assert [agent.result(60).reports for agent in agents] == [9] * 3
 
 
+@pytest.mark.slow
 def test_the_five_commands(rig, cli):
     assert "2 agents" in cli("credentials", "two", "--agents", 2)[1]
     rig.join(1, credentials="two/agent-1")

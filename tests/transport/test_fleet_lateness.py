@@ -73,6 +73,7 @@ def alternating():
     return lambda round: next(times)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "minority",
     [

@@ -34,6 +34,7 @@ def play(puppet, answer=tools.constant_report):
             puppet.send(wire.frame(call_id, answer(call) if call.startswith(wire.TRAINING) else b""))
 
 
+@pytest.mark.slow
 def test_a_late_report_is_never_used_and_its_agent_counts_again(rig, caplog):
     over, sent = threading.Event(), threading.Event()
 
@@ -58,6 +59,7 @@ def test_a_late_report_is_never_used_and_its_agent_counts_again(rig, caplog):
     assert "agent 2 missed a deadline: round 1" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_stalled_agent_costs_one_deadline(rig, caplog):
     server = rig.serving(
         deadline=0.5, rounds=12, hidden=(128, 128), horizon=20
@@ -72,6 +74,7 @@ def test_a_stalled_agent_costs_one_deadline(rig, caplog):
     )
 
 
+@pytest.mark.slow
 def test_episodes_that_outlast_many_heartbeats_count(rig, monkeypatch, caplog):
     class Slow(Counting):
         def step(self, action):
@@ -103,6 +106,7 @@ def test_an_agent_that_loses_its_connection_keeps_its_episodes(rig, monkeypatch)
     assert rounds == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_both_ends_notice_a_connection_that_falls_silent(rig, caplog):
     """Neither would within the patience, if it kept the timeout of a long deadline."""
     with tools.Relay(rig.address) as relay:
@@ -126,6 +130,7 @@ def test_the_heartbeats_fit_in_the_deadline(deadline):
     assert options["grpc.keepalive_time_ms"] + options["grpc.http2.ping_timeout_ms"] < 1000 * min(deadline, 90)
 
 
+@pytest.mark.slow
 def test_a_long_report_needs_no_word_from_its_receiver(rig):
     """So it crosses in one trip, however long that takes."""
     server = rig.serving(agents=2, rounds=1, hidden=(512, 512))
@@ -139,6 +144,7 @@ def test_a_long_report_needs_no_word_from_its_receiver(rig):
         assert server.result(30).metrics["reports"].tolist() == [2]
 
 
+@pytest.mark.slow
 def test_below_quorum_the_server_waits_and_says_so(rig, caplog):
     rig.join(0)
     server = rig.serving(deadline=0.2, agents=2)
@@ -148,6 +154,7 @@ def test_below_quorum_the_server_waits_and_says_so(rig, caplog):
     np.testing.assert_array_equal(server.result(60).params, local(agents=2).params)
 
 
+@pytest.mark.slow
 def test_when_every_agent_exits_the_server_saves_and_fails(rig, cli):
     rig.join_all(callback=lambda latest: latest.round == 2)
     children = set(psutil.Process().children(recursive=True))
@@ -165,6 +172,7 @@ def _interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_invalid_reports_make_no_quorum(rig):
     rig.pool.submit(play, rig.puppet(0), lambda call: tools.constant_report(call, np.nan))
     rounds = []
@@ -198,6 +206,7 @@ def test_a_failure_is_shown_as_plain_text(rig, caplog):
     assert "\x1b" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "reason"),
     [
@@ -245,6 +254,7 @@ def test_whatever_a_minority_claims_the_run_ends_and_is_saved(rig):
     np.testing.assert_array_equal(medianrl.load_run(rig.root / "run").agents.dropped, run.agents.dropped)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no such limit")
 def test_idle_connections_leave_the_server_files_to_save_with(rig):
     code = "import resource as r, runpy; r.setrlimit(r.RLIMIT_NOFILE, (128, 128)); runpy.run_module('medianrl')"
@@ -318,6 +328,7 @@ def test_the_order_of_arrival_changes_nothing(rig):
     np.testing.assert_array_equal(rig.serve(rounds=6).params, local(rounds=6).params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aggregator", ["geometric-median", "trimmed-mean", "krum"])
 def test_two_liars_among_the_seven_who_are_in_time(rig, aggregator):
     medianrl.credentials(rig.keys, agents=10)
@@ -338,6 +349,7 @@ def test_certified_steps_count_the_absent_as_faulty(rig):
     assert metrics["exact_gain"][0] >= metrics["guaranteed_gain"][0] > 0
 
 
+@pytest.mark.slow
 def test_ten_thousand_malformed_messages(rig, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     (root := rig.root / "flood").mkdir()
@@ -346,6 +358,7 @@ def test_ten_thousand_malformed_messages(rig, monkeypatch):
     assert memory[-1] - memory[2] < sent / 8
 
 
+@pytest.mark.slow
 def test_many_rounds_and_many_runs_leave_nothing_behind(rig):
     rig.join(0, stay=True)
     counts = []

@@ -186,6 +186,7 @@ def test_every_takeover_is_logged_and_a_flood_of_them_is_refused(rig, caplog):
     assert server.result(60).stopped == "rounds"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("connected", [True, False])
 def test_a_certificate_that_expires_is_put_out_and_logged_each_time(rig, monkeypatch, caplog, connected):
     server, clock = rig.serving(agents=1), SimpleNamespace(time=time.time)

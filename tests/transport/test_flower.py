@@ -218,6 +218,7 @@ def test_policy_gradient_is_the_step_of_algorithm_1():
     assert mean_return == run.metrics["return"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("ray")
 def test_the_example_trains_cartpole_in_flowers_simulation(offline_home):
     code = f"""
