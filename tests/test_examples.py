@@ -48,11 +48,13 @@ def test_pendulum_steps_like_gymnasium():
     assert stats.ks_2samp(lanes.reset(keys).T, starts).pvalue.min() > 1e-3
 
 
+@pytest.mark.slow
 def test_the_onnx_thermostat_heats_a_cold_room(run_example):
     cold, right, warm = run_example("to_onnx")
     assert (cold > 4, cold > right > warm, warm < 0.5) == (True, True, True)
 
 
+@pytest.mark.slow
 def test_reputation_withstands_what_breaks_the_mean(run_example):
     mean, reputation, suspect, trend = run_example("own_rule_and_attack")
     assert (mean < 50, reputation > 400, suspect in (7, 8, 9), trend > 0) == (True, True, True, True)

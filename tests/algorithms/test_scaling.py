@@ -85,6 +85,7 @@ def test_many_groups_of_episodes_give_the_moments_of_all():
     np.testing.assert_allclose([shift[:2], deviation[:2]], [[0, 0], [0.2, 0.2]], atol=0.04)  # as its reset draws them
 
 
+@pytest.mark.slow
 def test_a_difference_between_sites_sets_the_scale():
     levels = np.linspace(40, 44, 7)
     sites = [{"level": level, "reach": 1e-3, "best": lambda seen: (seen - 42) / 3} for level in levels.tolist()]

@@ -28,6 +28,7 @@ def test_train_then_evaluate(cli):
     assert f"mean return {same.evaluate().mean():.5g} over 100 sampled episodes" in cli("evaluate", result["out"])[1]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(cli, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

@@ -59,6 +59,7 @@ def test_a_softmaxs_exploration_is_its_temperature(temperature):
     assert policy.act(np.tile(observation, (20_000, 1))).mean() == pytest.approx(expected, abs=0.01)
 
 
+@pytest.mark.slow
 def test_an_earlier_run_goes_on_acting_as_it_did(cli):
     def env():
         return Recording(SEEN, BOX, [])
@@ -71,6 +72,7 @@ def test_an_earlier_run_goes_on_acting_as_it_did(cli):
     np.testing.assert_array_equal(policy.scaling, earlier.policy.scaling)
 
 
+@pytest.mark.slow
 def test_resume_needs_no_init_and_sets_the_exploration_once(tmp_path):
     options = TINY | {"env": lambda: Recording(SEEN, BOX, []), "init": LAYERS, "exploration": 0.5, "rounds": 4}
     medianrl.train(**options, out=tmp_path, callback=lambda result: result.round == 2)

@@ -51,6 +51,7 @@ def mine(cli, monkeypatch):
     sys.modules.pop("mine", None)
 
 
+@pytest.mark.slow
 def test_state_is_fresh_for_each_run_and_survives_a_resume():
     options = TINY | STATEFUL | {"agents": 4, "rounds": 7}
     unbroken = medianrl.train(**options)
@@ -93,6 +94,7 @@ def test_refusals(options, message):
         medianrl.train(**TINY | options)
 
 
+@pytest.mark.slow
 def test_python_objects_must_be_given_again(cli):
     run = medianrl.train(env="mine:make", env_args={"length": np.array(2)}, aggregator=lambda rows: rows[0], **TINY)
     medianrl.train(**dict(run.options) | {"out": "run"} | dict.fromkeys(foreign_options("gm-fedreinforce")))

@@ -65,6 +65,7 @@ def preset_run():
     return two_state(byzantine=3)
 
 
+@pytest.mark.slow
 def test_the_preset_reaches_its_target_and_keeps_every_promise(preset_run):
     metrics = preset_run.metrics
     assert (len(metrics["round"]), preset_run.options.constants) == (30, "sharp")
@@ -155,6 +156,7 @@ def test_the_residual_is_the_least_subgradient():
     assert safe_step.median_error(Sharp(TWO_STATE), 10, 4, 0.05, 100, residual=2) == math.inf
 
 
+@pytest.mark.slow
 def test_liars_huddled_on_the_median_do_not_inflate_epsilon():
     def huddle(view):
         return medianrl.geometric_median(view.honest) * (1 + 2e-16 * view.rng.normal(size=view.own.shape))
@@ -261,6 +263,7 @@ def test_the_allowance_holds_when_the_absent_are_picked_by_their_luck():
     assert (3 + unlucky > bad).mean() == pytest.approx(0.05, abs=0.002)
 
 
+@pytest.mark.slow
 def test_a_round_that_the_budget_cut_short_keeps_its_share_of_delta(tmp_path):
     stopped = two_state(budget=20_000, out=tmp_path)
     assert (stopped.stopped, stopped.metrics["batch"].tolist(), stopped.params.any()) == ("budget", [8192], False)

@@ -74,6 +74,7 @@ def test_the_same_check_catches_a_broken_certificate(variant):
     assert (bounds <= truth).mean() < 0.5
 
 
+@pytest.mark.slow
 def test_trained_cartpole_from_python_and_the_command_line(cli, trained):
     certificate, folder = trained.certify(), trained.options.out
     assert 475 <= certificate.bound < 500
@@ -97,6 +98,7 @@ def test_the_gain_over_another_policy(bandit):
     assert bandit.certify(against=bandit).bound == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_against_a_folder_of_another_architecture(cli, trained):
     medianrl.train(algorithm="certified", budget=32, out="untrained")
     status, out, _ = cli("certify", trained.options.out, "--against", "untrained", "--episodes", 500)

@@ -102,6 +102,7 @@ def test_a_registered_environment_needs_pygame(tmp_path, monkeypatch):
         run.render(tmp_path / "b.gif")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "step_ms"), [("CartPole-v1", 20), ("chain", 250)])
 def test_the_command_plays_the_episode_that_evaluate_would(cli, tmp_path, env, step_ms):
     run = medianrl.train(env=env, out="run", **TINY)

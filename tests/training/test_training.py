@@ -30,6 +30,7 @@ def test_workers_change_no_bit(options):
     assert not np.array_equal(medianrl.train(**options, seed=1).params, one.params)
 
 
+@pytest.mark.slow
 def test_two_threads_can_train_at_once():
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: medianrl.train(rounds=20).params, range(2))

@@ -172,6 +172,7 @@ def test_the_five_commands(rig, cli):
     assert cli("evaluate", json.loads(out)["out"])[0] == 0
 
 
+@pytest.mark.slow
 def test_agents_that_stay_keep_their_state_for_a_resume_only(rig, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rig.join_all(stay=True)
@@ -299,6 +300,7 @@ def test_a_missing_extra_is_named(rig, monkeypatch):
         rig.serve()
 
 
+@pytest.mark.slow
 def test_the_example(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "serve_and_join.py"))
     assert float(capsys.readouterr().out.partition("at least ")[2].partition(",")[0]) > 450
