@@ -33,8 +33,8 @@ def _scramble32(words: Lanes) -> Lanes:
 
 
 @kernel
-def write_keys(keys: Any, stream: int, groups: Any) -> None:
-    """Fill uint32 `keys[2, lane]` for consecutive `groups` of (agent, first episode, count)."""
+def write_keys(keys: Any, stream: int, groups: Any) -> int:
+    """Fill uint32 `keys[2, lane]` for consecutive `groups` of (agent, first episode, count), and count the lanes."""
     lane = 0
     for group in range(len(groups)):
         agent_key = _scramble64(np.uint64(stream) ^ _scramble64(np.uint64(groups[group, 0])))
@@ -42,6 +42,7 @@ def write_keys(keys: Any, stream: int, groups: Any) -> None:
             key = _scramble64(agent_key + np.uint64(episode) * np.uint64(0x9E3779B97F4A7C15))
             keys[0, lane], keys[1, lane] = np.uint32(key), np.uint32(key >> np.uint64(32))
             lane += 1
+    return lane
 
 
 @inlined

@@ -57,7 +57,8 @@ class Reinforce:
         summed = partial(self._sum_batch, job, self._estimator(tampering.reward_scale), critics)
         sums, returns, steps, failures = _sum_by_agent(sampler, job, summed, self._sizes(job, options.critic))
 
-        gradients, usable = sums.gradients / len(job.episodes), np.array([agent not in failures for agent in agents])
+        gradients = sums.gradients / len(job.episodes)
+        usable = np.array([agent not in failures for agent in agents.tolist()])
         if not self.model.awaits_scaling(request.scaling):
             if options.momentum:
                 gradients, state = _with_momentum(options.momentum, gradients, usable, state)

@@ -28,6 +28,8 @@ from medianrl.sampling.sampler import Blocks, Job, Result
 # Work is counted in weights visited. Below about half a millisecond of it, waking threads costs more than it saves.
 _STEP_OVERHEAD, _WORTH_SHARING = 150, 5_000_000
 _KEY_ROWS = 2
+# A tape has room for whole episodes, however short they were of late. This bounds what that takes.
+_MOST_GROWTH = 6
 
 
 class CompiledSampler:
@@ -42,8 +44,9 @@ class CompiledSampler:
             yield from (consume(self._play_from_python(job, groups)) for groups in Blocks(job.agents, job.episodes))
             return
         network, recorded = job.policy.packed, task.horizon * job.recording
-        # The lanes of a block share their constants.
-        lane_bytes = None if task.agents_differ else 4 * (network.rows + 1) * max(recorded, 1)
+        # Short episodes use little of their tape, so more of them fit in a block. Its lanes share their constants.
+        expected = max(min(recorded, 2 * int(self._episode_length)), recorded // _MOST_GROWTH, 1)
+        lane_bytes = None if task.agents_differ else 4 * (network.rows + 1) * expected
         blocks = Blocks(job.agents, job.episodes, lane_bytes, self._workers)
 
         def play_block(groups: Ints) -> Result:
@@ -64,15 +67,15 @@ class CompiledSampler:
         memory, recorded = getattr(self._per_thread, "memory", None), task.horizon * job.recording
         if not memory or memory.shape != (network.rows, recorded) or memory.capacity < capacity:
             memory = self._per_thread.memory = _Memory(task.env, network, recorded, capacity)
-        count = int(groups[:, 2].sum())
+        count = write_keys(memory.keys, job.stream, groups)
         returns, lengths = np.empty(count), np.empty(count, np.int64)
-        write_keys(memory.keys, job.stream, groups)
+        rewards = memory.rewards[: recorded * count].reshape(recorded, count)
         setting = task.settings_of(groups[0, 0]), task.horizon, job.mode
-        self._roll_out(network, *setting, memory.lanes, memory.playing, memory.tape, memory.rewards, lengths, returns)
-        self._episode_length = lengths.sum() / count
+        buffers = memory.lanes, memory.playing, memory.tape, rewards
+        self._episode_length = self._roll_out(network, *setting, *buffers, lengths, returns) / count
         measured = model.observations.size * job.measuring
         tape = Tape(network, model.packing.positions, memory.tape, groups, lengths, memory.sheet, measured)
-        return Batch(groups, lengths, returns, memory.rewards, tape=tape)
+        return Batch(groups, lengths, returns, rewards, tape=tape)
 
     def _play_from_python(self, job: Job, groups: Ints) -> Batch:
         """One group, with any model."""
@@ -106,18 +109,16 @@ class _Memory:
         self.lanes = lane_buffer(rows * width)[: rows * width].reshape(-1, width)
         self.keys, self.playing = self.lanes[:_KEY_ROWS].view(np.uint32), np.zeros(width, np.uint32)
         self.tape, self.sheet = lane_buffer((max(recorded, 1) * width + WIDTH) * network.rows), new_sheet(network)
-        self.rewards = np.zeros((recorded, width), np.float32)
+        self.rewards = np.zeros(recorded * width, np.float32)
 
 
-def rollout_kernel(env: CompiledEnv) -> Callable[..., None]:
+def rollout_kernel(env: CompiledEnv) -> Callable[..., int]:
     functions = env.reset, env.observe, env.step
     return _compile(*functions, env.state_size, env.actions.size, fingerprint((*functions, type(env.constants))))
 
 
 @cache
-def _compile(
-    reset: Any, observe: Any, step: Any, state_size: int, action_size: int, mark: bytes
-) -> Callable[..., None]:
+def _compile(reset: Any, observe: Any, step: Any, state_size: int, action_size: int, mark: bytes) -> Callable[..., int]:
     kept_rows = _KEY_ROWS + state_size
 
     def roll_out(
@@ -131,23 +132,24 @@ def _compile(
         rewards: Singles,
         lengths: Ints,
         returns: Floats,
-    ) -> None:
-        """Play `len(lengths)` episodes, whose keys are in `lanes`. Finished ones leave; the rest keep their order.
+    ) -> int:
+        """Play `len(lengths)` episodes, whose keys are in `lanes`, and count their steps.
 
+        Finished episodes leave, and the rest keep their order.
         If `rewards[step, episode]` has rows, it is filled and each step's tiles are appended to `tape`.
         Otherwise every step reuses the same tiles.
         """
         keys, state, actions = lanes[:_KEY_ROWS], lanes[_KEY_ROWS:], lanes[kept_rows + 2 :]
         reward_row, end_row = lanes[kept_rows], lanes[kept_rows + 1]
         stride, tile_size, recording = lanes.shape[1], network.rows * WIDTH, len(rewards) > 0
-        live, start = len(lengths), 0
+        live, start, steps = len(lengths), 0, 0
         for episode in range(live):
             playing[episode], lengths[episode], returns[episode] = episode, horizon, 0.0
         for lane in range(0, live, WIDTH):
             store_rows(state, lane, stride, reset(constants, noise_at(keys, lane, -1)))
 
         for time in range(horizon):
-            tiles = round_up(live, WIDTH) // WIDTH
+            tiles, steps = round_up(live, WIDTH) // WIDTH, steps + live
             for tile in range(tiles):
                 observation = observe(load_rows(state, tile * WIDTH, stride, state_size), constants)
                 store_rows(tape, start + tile * tile_size, WIDTH, observation)
@@ -169,7 +171,8 @@ def _compile(
             if total(endings) != 0:
                 live = _drop_finished(lanes[:kept_rows], end_row[:live], playing, lengths, time + 1)
                 if live == 0:
-                    return
+                    break
+        return steps
 
     return kernel(roll_out, mark)
 
