@@ -107,7 +107,7 @@ def test_refusals(options, message):
 
 @pytest.mark.slow
 def test_a_policy_of_another_task_is_refused(trained):
-    with pytest.raises(medianrl.InputError, match="init: the policy does not fit the environment's observations"):
+    with pytest.raises(medianrl.InputError, match=r"init: the policy does not fit .* observations: it has 4 numbers"):
         first_round(init=trained)
 
 

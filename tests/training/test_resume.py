@@ -319,3 +319,8 @@ def test_a_missing_extra_says_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
     status, _, err = cli("train", "--tensorboard")
     assert (status, "pip install 'tensorboardX'" in err, list(Path().iterdir())) == (2, True, [])
+
+
+def test_an_option_that_resume_cannot_change_is_refused_with_the_reason(cli, trained):
+    status, _, errors = cli("resume", trained.options.out, "--step-size", 0.1)
+    assert (status, "step_size: a run resumes with the recipe that it began with" in errors) == (2, True)

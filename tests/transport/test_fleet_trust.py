@@ -277,6 +277,7 @@ def evaluation(episodes):
         ([settings(learning={"attack": "planted:make"})], "not the server's to set"),
         ([settings(learning={"estimator": "planted:make"})], "estimator: unknown name"),
         ([settings(learning={"seed": 1})], "not the server's to set"),
+        ([settings(learner="planted:make")], "which this agent lacks"),
         ([b"\x80\x04cplanted\nmake\n)R."], "bad message"),
         ([b"[" * 8000], "bad message"),
         ([settings({"action_units": [[0] * 9, [1] * 9]})], "do not fit"),

@@ -7,7 +7,10 @@ from fleet_rig import rig as rig
 
 import medianrl
 from medianrl.algorithms.catalogue import ALGORITHMS
+from medianrl.algorithms.fedreinforce import FedReinforce
 from medianrl.core.pool import Pool
+from medianrl.learners.reinforce import Reinforce
+from medianrl.transport.grpc import wire
 
 PENDULUM = {"env": "Pendulum-v1", "horizon": 12}
 LEARNERS = {
@@ -74,3 +77,38 @@ def test_the_same_seed_gives_the_same_bits(request, transport, learner):
     assert run.policy.scaling.tobytes() == expected.policy.scaling.tobytes()
     for name in expected.metrics.keys() - {"seconds"}:
         np.testing.assert_array_equal(run.metrics[name], expected.metrics[name], name)
+
+
+class Signs(Reinforce):
+    """It also reports an array that REINFORCE does not know."""
+
+    def offers(self):
+        return {**super().offers(), "signs": (2, self.model.size)}
+
+    def __call__(self, request, *rest):
+        replies, state = super().__call__(request._replace(fields=super().offers()), *rest)
+        for report in replies.reports.values():
+            report["signs"] = np.tile(np.sign(report["gradient"]), (2, 1))
+        return replies, state
+
+
+class SignVote(FedReinforce):
+    def __init__(self, options, task, model, agents):
+        super().__init__(options, task, model, agents)
+        self.learner = Signs(model, options)
+        self.fields = self.learner.offers()
+
+    def update(self, state, reports):
+        return super().update(
+            state, reports._replace(values=reports.values | {"gradient": reports.values["signs"][:, 1]})
+        )
+
+
+def test_a_fleet_runs_another_learner_once_it_is_listed(rig, monkeypatch):
+    plain = local()
+    monkeypatch.setitem(ALGORITHMS, "gm-fedreinforce", SignVote)
+    with pytest.raises(medianrl.InputError, match="cannot run its learner, Signs"):
+        rig.serve()
+    monkeypatch.setitem(wire.LEARNERS, "signs", Signs)
+    rig.join_all()
+    assert rig.serve().params.tobytes() == local().params.tobytes() != plain.params.tobytes()

@@ -1,5 +1,6 @@
 """What every algorithm offers: its own options and defaults, and the server's `start`, `request` and `update`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
@@ -13,6 +14,9 @@ from medianrl.learners.base import Learner
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model, Policy
 from medianrl.options.schema import Options
+
+NO_STEP = {"step_size": 0.0, "gradient_norm": math.nan, "converged": 1}
+"""The figures that every algorithm reports, as they are in a round without a step."""
 
 
 class ServerState(NamedTuple):
@@ -35,6 +39,7 @@ class Update(NamedTuple):
     state: ServerState
     """If its round is unchanged, the server wants another look before it steps."""
     figures: dict[str, float]
+    """Its columns of metrics.csv: at least those of NO_STEP."""
     aggregate: Aggregate | None = None
     logged: dict[str, float] | None = None
     """What the rule logged."""
@@ -44,7 +49,10 @@ class Algorithm(ABC):
     own_options: ClassVar[tuple[str, ...]]
     """The options that only some algorithms read, and this one does."""
     can_serve: ClassVar[bool] = False
+    """Whether it can run over a fleet: its server plays no episodes, and sends all agents the same policy."""
     takes_critic: ClassVar[bool] = False
+    scales_observations: ClassVar[bool] = False
+    """Whether `update` learns the observations' scaling. Only then is `scale_observations` on by default."""
 
     model: MLP
     """What each agent trains."""

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from medianrl.algorithms.base import Algorithm, ServerState, Update
+from medianrl.algorithms.base import NO_STEP, Algorithm, ServerState, Update
 from medianrl.algorithms.defence import Admitted, build_defence
 from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import InputError
@@ -49,7 +49,6 @@ class Certified(Algorithm):
             estimator="gpomdp",
             baseline=False,
             momentum=0.0,
-            scale_observations=False,
             observation_clip=1.0 if task.observations.reals else None,
             tolerate=(options.agents - 1) // 2,
             budget=max(steps // (options.agents * task.horizon), options.episodes),
@@ -87,7 +86,7 @@ class Certified(Algorithm):
         look, batch, first, spent = state.memory["counts"].tolist()
         spent += batch
         finished = state._replace(round=state.round + 1, memory=_memory(1, batch, 0, spent))
-        figures = {"step_size": 0.0, "gradient_norm": math.nan, "converged": 1, "batch": batch, "epsilon": math.nan}
+        figures = NO_STEP | {"batch": batch, "epsilon": math.nan}
         figures |= {"guaranteed_gain": 0.0, "gradient_bound": math.nan, "episodes_needed": math.nan}
         if len(reports.agents) < self.defence.quorum:
             return Update(finished, figures)

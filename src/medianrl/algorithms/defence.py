@@ -140,11 +140,12 @@ def build_defence(options: Options, agents: int, fewest: int | None = None) -> D
     """For the reports of `agents` agents. An algorithm may need the `fewest` reports to be more than the rule does."""
     rule = build_rule(options.aggregator, options.pre_aggregation)
     name, most = rule_name(options), rule.most_liars(agents)
+    these = f"{agents} agents" + " of a group" * (agents < options.agents)
     if most < 0:
-        raise NotApplicable(f"aggregator: {name} cannot run on {agents} agents")
+        raise NotApplicable(f"aggregator: {name} cannot run on {these}")
     needed = options.tolerate or 0
     if needed > most:
-        raise NotApplicable(f"tolerate: {name} withstands at most {most} liars among {agents} agents, not {needed}")
+        raise NotApplicable(f"tolerate: {name} withstands at most {most} liars among {these}, not {needed}")
     tolerate = most if options.tolerate is None else options.tolerate
     rule.check_size(agents, tolerate)
 
@@ -154,7 +155,7 @@ def build_defence(options: Options, agents: int, fewest: int | None = None) -> D
     least = fewest or fewest_rows(0)
     quorum = options.quorum or max(agents // 2 + 1, fewest_rows(0 if options.stand_ins else needed), least)
     if quorum > agents:
-        raise InputError(f"quorum: {quorum} is more than the {agents} agents of a group")
+        raise InputError(f"quorum: {quorum} is more than the {these}")
     if quorum < least:
         raise InputError(f"quorum: {options.algorithm} with {name} needs at least {least} reports, not {quorum}")
     return Defence(rule, tolerate, options.seed, quorum, agents if options.stand_ins else 0)

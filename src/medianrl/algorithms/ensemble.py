@@ -23,7 +23,7 @@ class EnsembleTraining(Algorithm):
     """Each group has a GM-FedREINFORCE server, with a group's quorum. The members share their observation scaling."""
 
     own_options = (*STEPPING, "groups")
-    takes_critic = True
+    takes_critic = scales_observations = True
 
     def __init__(self, options: Options, task: Task, model: Ensemble) -> None:
         self._groups = options.groups

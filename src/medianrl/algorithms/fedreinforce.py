@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from medianrl.aggregators.rule import Aggregate
-from medianrl.algorithms.base import Algorithm, ServerState, Update
+from medianrl.algorithms.base import NO_STEP, Algorithm, ServerState, Update
 from medianrl.algorithms.defence import Admitted, build_defence
 from medianrl.algorithms.optimizers import SCHEDULES, choose_optimizer, draw_probes, share_within
 from medianrl.algorithms.scaling import add_round, scaling_from
@@ -31,7 +31,7 @@ _LARGEST_PARAMETER = 1e18
 
 class FedReinforce(Algorithm):
     own_options: ClassVar[tuple[str, ...]] = (*STEPPING, "max_kl", "stand_ins")
-    can_serve = takes_critic = True
+    can_serve = takes_critic = scales_observations = True
 
     def __init__(self, options: Options, task: Task, model: Model, agents: int) -> None:
         assert isinstance(model, MLP)
@@ -71,7 +71,7 @@ class FedReinforce(Algorithm):
 
     def update(self, state: ServerState, reports: Admitted) -> Update:
         """The step size is 0 below quorum, if stand-ins outvote the reports, and if the step would overflow."""
-        figures = {"step_size": 0.0, "gradient_norm": math.nan, "converged": 1}
+        figures = dict(NO_STEP)
         if len(reports.agents) < self.defence.quorum:
             return Update(state._replace(round=state.round + 1), figures)
 

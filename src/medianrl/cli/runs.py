@@ -1,5 +1,6 @@
 """The commands that train a policy or use one, and `check`."""
 
+import argparse
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,6 +56,8 @@ def resume(parser: Parser) -> Result:
     for name in Listening.model_fields:
         parser.add_option(Listening, name, f"for a served run: in place of its {name}")
     parser.add_trust()
+    for name in Options.model_fields.keys() - Resumption.model_fields.keys():
+        parser.add_option(Options, name, argparse.SUPPRESS)  # still read, to be refused with the reason
     arguments = parser.read()
 
     from medianrl.cli.progress import train_with_progress

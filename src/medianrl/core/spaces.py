@@ -217,3 +217,21 @@ class Box(_ActionSpace):
 
 
 ActionSpace = Discrete | MultiDiscrete | Box
+
+
+def in_words(space: Layout | Part | ActionSpace) -> str:
+    """A space for a message, such as "4 numbers"."""
+    if isinstance(space, Layout):
+        return " and ".join(map(in_words, space.parts))
+    if isinstance(space, Discrete):
+        return f"a choice from {space.start} to {space.start + space.count - 1}"
+    shape = space.shape or (1,)
+    size, plural = " x ".join(map(str, shape)), "s" * (shape != (1,))
+    if isinstance(space, Box):
+        return f"{size} {space.dtype} number{plural} from {_listed(space.low)} to {_listed(space.high)}"
+    words = f"{size} choice{plural} among {_listed(space.counts)}" if space.counts else f"{size} number{plural}"
+    return f"{words} in {'/'.join(map(str, space.path))}" if isinstance(space, Part) and space.path else words
+
+
+def _listed(values: tuple[float, ...]) -> str:
+    return "/".join(f"{value + 0.0:g}" for value in (values if len(set(values)) > 1 else values[:1]))

@@ -1,22 +1,40 @@
 """What every learner offers, how its work is shared out by agent, and how much memory it takes."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from typing import ClassVar
 
 import numpy as np
 
 from medianrl.core.arrays import Ints, State
-from medianrl.core.messages import Replies, Request
+from medianrl.core.messages import Fields, Replies, Request
 from medianrl.engine.lanes import WIDTH
 from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.task import Task
 from medianrl.learners.critic import equations_size
 from medianrl.models.mlp import MLP
+from medianrl.models.model import Model
+from medianrl.options.schema import Options
 from medianrl.sampling.sampler import GROUP_LIMIT, Sampler
 
 
-class Learner(Protocol):
+class Learner(ABC):
+    """An agent's side of an algorithm."""
+
+    reads: ClassVar[tuple[str, ...]]
+    """The options that it needs beside the seed. A fleet's server sends them to its agents."""
+
+    def __init__(self, model: Model, options: Options) -> None:
+        # It keeps no others, since it is pickled for Ray's workers.
+        self.options = Options.model_construct(**{name: getattr(options, name) for name in ("seed", *self.reads)})
+        self.model = model
+
+    @abstractmethod
+    def offers(self) -> Fields:
+        """All that it can report. A request asks for some or all of these."""
+
+    @abstractmethod
     def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
         """Answer the request for `agents`, which are in order. Each array of `state` has a row for each of them.
 

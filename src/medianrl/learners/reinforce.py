@@ -12,15 +12,12 @@ from medianrl.core.errors import AgentFailure
 from medianrl.core.messages import Fields, Replies, Request
 from medianrl.core.streams import stream_key
 from medianrl.engine.compiling import kernel
-from medianrl.learners.base import merge, split
+from medianrl.learners.base import Learner, merge, split
 from medianrl.learners.critic import equations_size, refit, temporal_differences
 from medianrl.learners.estimators import NAMES, Estimator, weigh_steps
 from medianrl.models.model import RANDOM, SAMPLED, Batch, Model, Policy
-from medianrl.options.schema import Options
 from medianrl.sampling.sampler import Job, Sampler
 
-# What an agent must know of a run's options, apart from its seed and its environment.
-LEARNING_OPTIONS = ("estimator", "gamma", "baseline", "step_bonus", "momentum", "critic", "trace", "horizon")
 _NOTHING = np.empty((0, 0))
 
 
@@ -40,11 +37,11 @@ class _Sums(NamedTuple):
     """The critic's."""
 
 
-class Reinforce:
-    def __init__(self, model: Model, options: Options) -> None:
-        # Only what it reads, since it is pickled for Ray's workers.
-        self.options = Options.model_construct(**{name: getattr(options, name) for name in ("seed", *LEARNING_OPTIONS)})
-        self.model = model
+class Reinforce(Learner):
+    reads = ("estimator", "gamma", "baseline", "step_bonus", "momentum", "critic", "trace", "horizon")
+
+    def offers(self) -> Fields:
+        return report_fields(self.model, measuring=True)
 
     def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
         if request.rows is not None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from medianrl.core.arrays import Floats
 from medianrl.core.errors import AgentFailure, InputError
+from medianrl.core.spaces import in_words
 from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.task import Task
 from medianrl.models.model import GREEDY, SAMPLED, Batch, Policy
@@ -29,8 +30,9 @@ def check_fit(policy: Policy, task: Task, owner: str = "the policy") -> None:
     for kind in ("observations", "actions"):
         ours, theirs = getattr(policy.model, kind), getattr(task, kind)
         if ours != theirs:
+            show = in_words if in_words(ours)[:150] != in_words(theirs)[:150] else repr
             raise InputError(
-                f"{owner} does not fit the environment's {kind}: it has {ours!r:.150}, not {theirs!r:.150}"
+                f"{owner} does not fit the environment's {kind}: it has {show(ours):.150}, not {show(theirs):.150}"
             )
 
 

@@ -92,6 +92,8 @@ def resume(
     With `trust`, it may call whatever the folder's options name, and listen where the folder says.
     """
     check_callback(callback)
+    for name in sorted(changes.keys() & Options.model_fields.keys() - Resumption.model_fields.keys()):
+        raise InputError(f"{name}: a run resumes with the recipe that it began with; to change it, train with init")
     path = Path(folder).expanduser()
     served = (path / FLEET).exists() or (path / SPACES).exists()
     for name in () if served else changes.keys() & Listening.model_fields.keys():

@@ -100,6 +100,8 @@ def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
     new_policy = partial(first_policy, options, model, given, generator(options.seed, "parameters"))
     policy = resumed or kind.first_policy(options, new_policy)
     algorithm = kind.build(options, task, policy.model)
+    if options.scale_observations and not kind.scales_observations:
+        raise InputError(f"scale_observations: needs the algorithm {algorithms_with('scales_observations')}")
     options = options.with_defaults(quorum=algorithm.defence.quorum)
     return Plan(options, task, policy, algorithm, Adversary(options, algorithm.defence, model.output_bias))
 
@@ -113,7 +115,8 @@ def _loaded(init: Any) -> Any:
 
 def _with_defaults(options: Options, task: Task, given: Policy | None) -> Options:
     """Those of the task and of the given policy come first, then the algorithm's, then the general ones."""
-    kind, has_reals = ALGORITHMS[options.algorithm], task.observations.reals > 0
+    kind = ALGORITHMS[options.algorithm]
+    scalable = kind.scales_observations and task.observations.reals > 0
     options = options.without(foreign_options(options.algorithm)).with_defaults(horizon=task.horizon)
     if given:
         model = single_network(given, "init")
@@ -135,9 +138,9 @@ def _with_defaults(options: Options, task: Task, given: Policy | None) -> Option
         options = options.with_defaults(baseline=False)
     if options.init is not None:  # a new scaling can be undone in the first layer, unless the inputs are clipped
         return options.with_defaults(
-            scale_observations=has_reals and bool(options.max_kl) and not options.observation_clip
+            scale_observations=scalable and bool(options.max_kl) and not options.observation_clip
         )
-    options = options.with_defaults(scale_observations=has_reals)
+    options = options.with_defaults(scale_observations=scalable)
     return options.with_defaults(observation_clip=_SCALED_CLIP if options.scale_observations else None)
 
 

@@ -24,7 +24,6 @@ from medianrl.core.streams import stream_key
 from medianrl.envs.catalogue import open_task
 from medianrl.envs.compiled import CompiledTask
 from medianrl.learners.base import memory_needs
-from medianrl.learners.reinforce import LEARNING_OPTIONS, Reinforce, report_fields
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Policy
 from medianrl.options.commands import Joining
@@ -149,7 +148,9 @@ class Agent:
         self._adopt(settings)
 
     def _adopt(self, settings: Settings) -> None:
-        if not settings.learning.keys() <= set(LEARNING_OPTIONS):
+        if not (kind := wire.LEARNERS.get(settings.learner)):
+            raise wire.Malformed(f"it asks for the learner {printable(settings.learner)}, which this agent lacks")
+        if not settings.learning.keys() <= set(kind.reads):
             raise wire.Malformed("it sets an option that is not the server's to set")
         try:
             own = {"seed": self._seed, "horizon": settings.horizon, "agents": self._agent + 1, "byzantine": 1}
@@ -159,11 +160,11 @@ class Agent:
         self._models = [shape.on(self._task) for shape in settings.shapes]
         model = self._models[0]
         self._check_memory(1)
-        if not settings.fields.items() <= report_fields(model, measuring=True).items():
+        if not settings.fields.items() <= (learner := kind(model, options)).offers().items():
             raise wire.Malformed("it asks for a report that this agent cannot make")
         self._playing.close()
         self._set_task(settings)
-        transport = LocalTransport(Reinforce(model, options), open_sampler(self._task, self._workers))
+        transport = LocalTransport(learner, open_sampler(self._task, self._workers))
         self._ask = self._playing.enter_context(closing(transport)).ask
         self._adversary = Adversary(options, Defence(GeometricMedian(), 0, self._seed), model.output_bias)
         self._attack_state: State = {}

@@ -15,7 +15,6 @@ from medianrl.core.errors import InputError, NoQuorum
 from medianrl.core.messages import Fields, Replies, Report, Request
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
-from medianrl.learners.reinforce import LEARNING_OPTIONS
 from medianrl.models.model import Policy
 from medianrl.models.start import single_network
 from medianrl.options.commands import Listening
@@ -36,10 +35,14 @@ class FleetTransport(Transport):
 
     def __init__(self, options: Options, task: Task, algorithm: Algorithm, listening: Listening) -> None:
         self._task, self._algorithm, self._listening, self._discarded = task, algorithm, listening, Counter[str]()
+        kind, names = type(algorithm.learner), {kind: name for name, kind in wire.LEARNERS.items()}
+        if kind not in names:
+            raise InputError(f"algorithm: a fleet's agents cannot run its learner, {kind.__name__}")
         settings = Settings(
             shapes=(Shape.of(algorithm.model),),
             horizon=task.horizon,
-            learning={name: getattr(options, name) for name in LEARNING_OPTIONS},
+            learner=names[kind],
+            learning={name: getattr(options, name) for name in kind.reads},
             fields=dict(algorithm.fields),
             reward_bound=algorithm.reward_bound,
         )

@@ -19,8 +19,10 @@ from pydantic import Field, StrictBool, StrictFloat, StrictInt, ValidationError
 from medianrl.core.arrays import Floats
 from medianrl.core.errors import LONGEST_TEXT, printable
 from medianrl.core.messages import Fields, Report
-from medianrl.core.spaces import ActionSpace, Box, Discrete, Layout, Part
+from medianrl.core.spaces import ActionSpace, Layout, in_words
 from medianrl.envs.task import Task
+from medianrl.learners.base import Learner
+from medianrl.learners.reinforce import Reinforce
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
 from medianrl.options.parsing import Checked
@@ -38,6 +40,8 @@ _REQUEST, _REPORT = struct.Struct("<cQQQ"), struct.Struct("<cqq")
 _EVALUATION_REQUEST = struct.Struct("<cQ?dd")
 EVALUATION_FIELDS: Fields = {"mean": (), "variance": ()}
 """Of an agent's returns."""
+LEARNERS: dict[str, type[Learner]] = {"reinforce": Reinforce}
+"""Those that an agent can run. The wire carries a name, never code."""
 _LONGEST_SPACE = 120
 _Word = Annotated[str, Field(max_length=200)]
 
@@ -188,24 +192,7 @@ class Hello(_Message):
 def _signature(space: Layout | ActionSpace) -> str:
     """Equal for equal spaces. The digest tells apart those that the words do not."""
     exact = json.dumps(astuple(space), default=float).replace("-0.0,", "0.0,").replace("-0.0]", "0.0]")
-    return f"{_in_words(space)[:_LONGEST_SPACE]} (#{hashlib.sha256(exact.encode()).hexdigest()[:12]})"
-
-
-def _in_words(space: Layout | Part | ActionSpace) -> str:
-    if isinstance(space, Layout):
-        return " and ".join(map(_in_words, space.parts))
-    if isinstance(space, Discrete):
-        return f"a choice from {space.start} to {space.start + space.count - 1}"
-    shape = space.shape or (1,)
-    size, plural = " x ".join(map(str, shape)), "s" * (shape != (1,))
-    if isinstance(space, Box):
-        return f"{size} {space.dtype} number{plural} from {_listed(space.low)} to {_listed(space.high)}"
-    words = f"{size} choice{plural} among {_listed(space.counts)}" if space.counts else f"{size} number{plural}"
-    return f"{words} in {'/'.join(map(str, space.path))}" if isinstance(space, Part) and space.path else words
-
-
-def _listed(values: tuple[float, ...]) -> str:
-    return "/".join(f"{value + 0.0:g}" for value in (values if len(set(values)) > 1 else values[:1]))
+    return f"{in_words(space)[:_LONGEST_SPACE]} (#{hashlib.sha256(exact.encode()).hexdigest()[:12]})"
 
 
 class Shape(_Message):
@@ -235,8 +222,9 @@ class Settings(_Message):
     shapes: tuple[Shape, ...] = Field(min_length=1, max_length=2)
     """The policy's, and for a certificate of gain its rival's."""
     horizon: Horizon
+    learner: _Word = "reinforce"
     learning: dict[_Word, StrictBool | StrictInt | StrictFloat | _Word | None] = {}  # noqa: RUF012
-    """The run's LEARNING_OPTIONS."""
+    """The options that the learner reads."""
     fields: dict[_Word, tuple[int, ...]] = {}  # noqa: RUF012
     """What each report must hold."""
     reward_bound: Positive | None = None
