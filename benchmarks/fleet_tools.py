@@ -100,7 +100,7 @@ def junk(rng, call_id, count):
 
 def constant_report(call, value=0.0, steps=0, **changes):
     """The answer to a call for CartPole under the default recipe, without an episode. None leaves a field out."""
-    round, _, numbers = wire.decode_request(call, wire.TRAINING)
+    round, *_, numbers = wire.decode_request(call, wire.TRAINING)
     report = {"round": round, "gradient": np.full(len(numbers) - 8, value), "mean_return": 1.0}
     report |= {"observation_mean": np.zeros(4), "observation_variance": np.ones(4)} | changes
     return wire.encode_report(report, [name for name in list(report)[1:] if report[name] is not None], steps)

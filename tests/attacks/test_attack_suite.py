@@ -1,6 +1,7 @@
 """Each built-in attack against its definition, on hand-built views."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import medianrl
 from medianrl.attacks.adversary import ATTACKS, build_attack
 from medianrl.attacks.attack import View
 
-FINITE = [name for name in ATTACKS if name not in ("non-finite", "silent")]
+FINITE = [name for name in ATTACKS if name not in ("non-finite", "silent", "backdoor")]  # the last needs a policy
 
 
 def mean(rows):
@@ -42,9 +43,10 @@ def view_of(honest, own, rule=medianrl.geometric_median, senders=None, round=1, 
     honest, own = np.array(honest, float), np.array(own, float)
     size = own.shape[1]
     senders = np.arange(len(honest) + len(own)) if senders is None else np.array(senders)
-    bias, poisoned = range(max(size - 2, 0), size), poisoned or (lambda **_: own)
+    model = SimpleNamespace(output_bias=range(max(size - 2, 0), size), size=size)
+    policy, poisoned = SimpleNamespace(model=model), poisoned or (lambda **_: own)
     rules = [lambda rows, _: rule(rows)] * 2
-    return View(honest, own, np.zeros(size), round, senders, bias, poisoned, *rules, (0, "attack"))
+    return View(honest, own, np.zeros(size), round, senders, policy, None, poisoned, *rules, (0, "attack"))
 
 
 def sample(seed, honest=7, size=6, signal=1.0):
@@ -265,6 +267,44 @@ def test_bad_parameters(attack, message):
 def test_the_server_admits_the_rows(attack):
     run = medianrl.train(rounds=2, episodes=4, byzantine=3, attackers="redrawn", attack=attack, workers=1)
     assert not run.dropped
+
+
+def test_camouflage_shifts_the_attackers_mean_and_keeps_their_lengths():
+    honest, own = sample(0, size=2000, signal=0.2)
+    rows, spread = send("camouflage", honest, own), np.sqrt(honest.var(axis=0).sum())
+    assert_allclose(norm(rows, axis=1), norm(own, axis=1), rtol=0.03)
+    shift = rows.mean(axis=0) - mean(honest)
+    assert shift @ mean(honest) / norm(mean(honest)) == pytest.approx(-spread / np.sqrt(3), rel=0.01)
+
+
+def test_attacks_that_keep_time():
+    honest, own = sample(0)
+    for round in range(1, 8):
+        assert np.array_equal(send("betray(trust=2, strike=1)", honest, own, round=round), own) == (round % 3 > 0)
+        assert (send("take-turns", honest, own, round=round) != own).any(axis=1).tolist() == [*np.eye(3)[round % 3]]
+    attack, state, pushes = build_attack("drift(size=2, rounds=2)"), {}, []
+    for round in (1, 2, 3):
+        rows, state = attack(view_of(honest, own, round=round), state)
+        pushes.append(np.sign(rows - own).tolist())
+        assert_allclose(abs(rows - own), np.tile(2 * honest.std(axis=0), (3, 1)))
+    assert pushes[0] == pushes[1] != pushes[2]
+
+
+def test_nudge_and_frame():
+    honest, own = sample(0)
+    assert_allclose(send("nudge", honest, own) - own, np.tile(np.eye(6)[4] * honest.std(axis=0), (3, 1)), atol=1e-12)
+    honest, own = sample(0, size=500)
+    copy, *others = send("frame", honest, own)
+    assert_array_equal(copy, honest[0])
+    assert all(np.corrcoef(row - mean(honest), copy - mean(honest))[0, 1] < -0.5 for row in others)
+
+
+def test_a_search_in_the_span_finds_the_same_aggregates():
+    honest, own = sample(0, size=3000)
+    view = view_of(honest, own)
+    view._ignores_axes = True
+    for t in (0.0, 5.0, 1e4):
+        assert_allclose(view.along(view.mean, own[0])(t), view.outcome(view.mean + t * own[0]), atol=1e-6)
 
 
 def test_the_manual_lists_every_attack():

@@ -144,7 +144,7 @@ def test_the_command_compares_the_episodes_that_a_rollout_plays(cli):
     assert found["compared"] == pytest.approx(100 * found["lengths"]["mean"])
     assert found["lengths"] == found["returns"]
     assert 18 < found["lengths"]["mean"] < 27  # Gymnasium's lasts 22 steps under random actions
-    status, _, errors = cli("check", "Acrobot-v1")
+    status, _, errors = cli("check", "gymnasium:Acrobot-v1")
     assert (status, "must be a CompiledEnv" in errors) == (2, True)
 
 

@@ -83,7 +83,7 @@ def test_an_overflowing_aggregate_leaves_shampoo_unharmed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", ["CartPoleSwingUp-v0", "Pendulum-v1", "two-state"])
+@pytest.mark.parametrize("env", ["CartPoleSwingUp-v0", "gymnasium:Pendulum-v1", "two-state"])
 def test_workers_and_resuming_change_no_bit(env, tmp_path):
     options = {"env": env, "critic": 16, "optimizer": "shampoo", "rounds": 4, "episodes": 3, "horizon": 20}
     medianrl.train(out=tmp_path / "run", callback=lambda result: result.round == 2, workers=2, **options)

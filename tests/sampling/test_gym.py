@@ -181,7 +181,7 @@ def test_time_limits(length, limit, horizon, played, stated):
 
 
 def test_the_horizon_replaces_a_registered_limit():
-    run = medianrl.train(env="MountainCar-v0", horizon=230, agents=1, episodes=1, rounds=1, workers=1)
+    run = medianrl.train(env="gymnasium:MountainCar-v0", horizon=230, agents=1, episodes=1, rounds=1, workers=1)
     assert run.metrics["return"].tolist() == [-230]
 
 

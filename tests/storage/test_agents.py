@@ -22,7 +22,7 @@ def test_distances_weights_and_reasons(tmp_path):
         seen.append(np.vstack([view.honest, 5 * view.own[:1]]))
         return [seen[-1][-1], None, view.own[2, :-1]]
 
-    run = medianrl.train(agents=7, byzantine=3, attack=attack, rounds=2, out=tmp_path)
+    run = medianrl.train(agents=7, byzantine=3, attack=attack, rounds=2, audit=False, out=tmp_path)
     distance = np.array([np.linalg.norm(rows - medianrl.geometric_median(rows), axis=1) for rows in seen])
     for log in (run.agents, medianrl.load_run(tmp_path).agents):
         np.testing.assert_allclose(log.distance, np.c_[distance, np.full((2, 2), np.nan)], rtol=1e-4)
@@ -30,7 +30,7 @@ def test_distances_weights_and_reasons(tmp_path):
         np.testing.assert_allclose(np.median(log.returns[:, :5], axis=1), run.metrics["return"], rtol=1e-4)
         assert (log.weight[:, 5:].any(), log.dropped.tolist()) == (False, [[""] * 5 + ["missing", "wrong length"]] * 2)
     last = list(csv.DictReader((tmp_path / "agents.csv").read_text().splitlines()))[-1]
-    assert list(last.values()) == ["2", "6", "nan", "nan", "0", "wrong length"]
+    assert list(last.values()) == ["2", "6", "nan", "nan", "0", "wrong length", ""]
 
 
 @pytest.mark.slow

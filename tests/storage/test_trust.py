@@ -85,7 +85,7 @@ def assert_refused(cli, *commands):
         {"env": "installed.envs:Logged", "env_args": {"notes": "thesis"}},
         {"env": "installed.envs:Logged", "env_args": {"log_file": "new"}},
         {"env": "installed.envs:Logged", "agent_env_args": [{}, {}, {"notes": "../thesis"}]},
-        {"env": "Pendulum-v1", "env_args": {"deep": [{"maker": "script:x"}]}},
+        {"env": "gymnasium:Pendulum-v1", "env_args": {"deep": [{"maker": "script:x"}]}},
         {"ray": "127.0.0.1:1"},
         {"out": "elsewhere"},
     ],

@@ -94,7 +94,7 @@ def test_failures_are_clear_and_close_the_environment(tmp_path, env, error, mess
 def test_a_registered_environment_needs_pygame(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
-    run = medianrl.train(env="Pendulum-v1", horizon=5, **TINY)
+    run = medianrl.train(env="gymnasium:Pendulum-v1", horizon=5, **TINY)
     assert run.render(tmp_path / "a.gif", seed=3) == pytest.approx(run.evaluate(1, seed=3)[0])
     assert read_gif(tmp_path / "a.gif")[0].shape == (6, 480, 480, 3)
     monkeypatch.setitem(sys.modules, "pygame", None)

@@ -47,7 +47,7 @@ def assert_same(run, other):
     "options",
     [
         {},
-        {"env": "Pendulum-v1", "horizon": 5, "attack": "mimic", "aggregator": "centred-clipping"},
+        {"env": "gymnasium:Pendulum-v1", "horizon": 5, "attack": "mimic", "aggregator": "centred-clipping"},
         {"env": medianrl.TabularMDP([1], [[[1], [1]]], [[0, 1]], gamma=1, horizon=1), "attackers": "redrawn"},
         {"env": "two-state", "algorithm": "certified", "momentum": None, "optimizer": None},
     ],

@@ -120,7 +120,7 @@ def test_the_policy_balances_gymnasiums_cartpole(trained):
 def test_act_matches_numpy(trained):
     observations = np.random.default_rng(0).normal(size=(2500, 5))
     shift, deviation = trained.policy.scaling
-    scaled = ((observations[:, :4] - shift) / deviation).clip(-10, 10)
+    scaled = ((observations[:, :4] - shift) / deviation).clip(-3, 3)
     logits = outputs(trained.policy.model, trained.params, scaled)
     np.testing.assert_array_equal(trained.policy.act(observations[:, :4], greedy=True), logits.argmax(axis=1))
 

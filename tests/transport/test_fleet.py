@@ -100,7 +100,7 @@ def test_the_server_never_plays_its_environment(rig):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", ["Pendulum-v1", "Blackjack-v1"])
+@pytest.mark.parametrize("env", ["gymnasium:Pendulum-v1", "Blackjack-v1"])
 def test_a_spaces_file_stands_in_for_the_environment(rig, cli, monkeypatch, env):
     assert cli("spaces", "machine.json", "--env", env, "--horizon", 8)[0] == 0
     Path("job").mkdir()
@@ -121,7 +121,7 @@ def _interrupt():
 def test_an_agent_with_other_spaces_is_refused_with_the_reason(rig, caplog):
     server = rig.serving(agents=1)
     with pytest.raises(InputError, match=r"agent-0: its observations are 3 numbers .* the run's are 4 numbers"):
-        rig.join(0, env="Pendulum-v1").result(60)
+        rig.join(0, env="gymnasium:Pendulum-v1").result(60)
     assert "agent 0 was refused: its observations" in caplog.text
     rig.join(0, env="gymnasium:CartPole-v1")
     assert server.result(60).metrics["reports"].tolist() == [1] * 4

@@ -263,6 +263,11 @@ def call(params=(0.0,) * 10, deviation=1.0, episodes=range(1)):
     return wire.frame(1, wire.encode_request(1, episodes, [params, [0] * 4, [deviation] * 4]))
 
 
+def ppo_call(steps=8, look=0, value=1.0, critic=4545):
+    arrays = [np.zeros(14), np.ones(4), np.zeros(critic), [0, value]]
+    return wire.frame(1, wire.encode_request(1, range(0), arrays, steps=steps, look=look))
+
+
 def evaluation(episodes):
     return wire.frame(
         1, wire.encode_evaluation_request(wire.EvaluationRequest(episodes, False, 0, 500), [np.zeros(14), np.ones(4)])
@@ -291,6 +296,12 @@ def evaluation(episodes):
         ([settings(), call(deviation=0)], "out of range"),
         ([settings(), call(episodes=range(2**62))], "out of range"),
         ([settings(), call(episodes=range(0))], "out of range"),
+        ([settings(learner="ppo"), ppo_call(critic=3)], "numbers, not 18"),
+        ([settings(learner="ppo"), ppo_call(value=np.nan)], "critic holds a NaN"),
+        ([settings(learner="ppo"), ppo_call(steps=2**60)], "out of range"),
+        ([settings(learner="ppo"), ppo_call(steps=0)], "out of range"),
+        ([settings(learner="ppo"), ppo_call(look=1)], "out of range"),
+        ([settings(learner="ppo"), ppo_call(steps=1_000_000)], "would take about"),
         ([settings(), evaluation(2**60)], "out of range"),
         ([settings(), evaluation(10_000_000)], "would take about"),
         ([settings(reward_bound=0.5)], "rewards of at most 0.5"),
@@ -313,6 +324,11 @@ def test_a_server_cannot_make_an_agent_run_code_or_allocate(rig, monkeypatch, me
 
 def test_the_scripted_server_is_otherwise_accepted(rig):
     with scripted_server(rig, [settings(learning={"critic": 8, "horizon": 1}), call(), evaluation(2)]):
+        assert rig.join(0, memory=0.1).result(60).reports == 1
+
+
+def test_an_agent_that_joins_in_the_middle_of_a_round_waits_for_the_next(rig):
+    with scripted_server(rig, [settings(learner="ppo"), ppo_call(0, 3), ppo_call(), ppo_call(0, 1)]):
         assert rig.join(0, memory=0.1).result(60).reports == 1
 
 

@@ -12,7 +12,7 @@ from medianrl.core.pool import Pool
 from medianrl.learners.reinforce import Reinforce
 from medianrl.transport.grpc import wire
 
-PENDULUM = {"env": "Pendulum-v1", "horizon": 12}
+PENDULUM = {"env": "gymnasium:Pendulum-v1", "horizon": 12}
 LEARNERS = {
     "momentum and scaling": {"episodes": 150, "horizon": 40},  # two groups for each agent
     "plain": PENDULUM | {"estimator": "gpomdp", "gamma": 0.9, "step_bonus": 1, "momentum": 0},
@@ -20,6 +20,9 @@ LEARNERS = {
     "several looks": {"algorithm": "certified", "env": "bandit", "rounds": 2},
     "a policy for each agent": PENDULUM
     | {"algorithm": "ensemble", "groups": 2, "critic": 4, "estimator": "standardised"},
+    "segments": {"algorithm": "ppo", "episodes": None, "segment": 20, "epochs": 2, "hidden": (8,)},
+    "segments on Gymnasium": PENDULUM | {"algorithm": "ppo", "episodes": None, "segment": 7, "epochs": 1},
+    "a budget of steps": {"algorithm": "gm-fedreinforce", "steps_per_agent": 200},
     "anchored corrections": {"algorithm": "fedpg-br"},
     "recursive corrections": PENDULUM | {"algorithm": "byzpg"},
 }

@@ -20,7 +20,7 @@ from medianrl.engine.compiling import kernel
 # A row farther than this many typical distances pulls in the same direction from here, to within rounding.
 _FAR = 1e40
 # `_start_from_span` costs more than the iterations that it saves with more rows than this, or shorter ones.
-_MOST_ROWS, _LEAST_LENGTH = 64, 16_384
+_MOST_ROWS, _LEAST_LENGTH, _LENGTH_PER_ROW = 64, 4096, 256
 
 
 class MedianSolution(NamedTuple):
@@ -43,7 +43,9 @@ def geometric_median(rows: ArrayLike) -> Floats:
 def solve_median(rows: ArrayLike) -> MedianSolution:
     """Like `geometric_median`, but says whether it converged instead of raising."""
     matrix = _as_matrix(rows)
-    few_and_long = 2 < len(matrix) <= _MOST_ROWS and matrix.shape[1] >= _LEAST_LENGTH
+    few_and_long = 2 < len(matrix) <= _MOST_ROWS and matrix.shape[1] >= max(
+        _LEAST_LENGTH, _LENGTH_PER_ROW * len(matrix)
+    )
     point, nearest = _start_from_span(matrix) if few_and_long else (np.empty(matrix.shape[1]), -1)
     if weiszfeld(matrix, point, nearest):
         return MedianSolution(point, True)
@@ -118,6 +120,9 @@ def _start_from_span(rows: Any) -> tuple[Floats, int]:
 
 class GeometricMedian(Rule):
     """The point whose summed distance to the rows is least: their mean, weighted by 1 / distance."""
+
+    def ignores_axes(self) -> bool:
+        return True
 
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
         point, converged = solve_median(rows)

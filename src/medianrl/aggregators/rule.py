@@ -52,6 +52,10 @@ class Rule(Checked):
         """How many of so many rows may be bad. Negative if the rule cannot run on so few."""
         return (rows - 1) // 2
 
+    def ignores_axes(self) -> bool:
+        """Whether it reads only the rows' lengths and angles, and so runs as well on coordinates in their span."""
+        return False
+
     def check_size(self, rows: int, tolerate: int) -> None:
         """Raise NotApplicable if a call on up to `rows` rows would take too much time or memory."""
 

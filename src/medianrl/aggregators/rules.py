@@ -22,6 +22,9 @@ class Mean(Rule):
     def most_liars(self, rows: int) -> int:
         return 0
 
+    def ignores_axes(self) -> bool:
+        return True
+
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
         weights = np.full(len(rows), 1 / len(rows))
         return Aggregate(weighted_mean(weights, rows), weights, state)

@@ -17,6 +17,7 @@ from medianrl.options.schema import Options
 
 NO_STEP = {"step_size": 0.0, "gradient_norm": math.nan, "converged": 1}
 """The figures that every algorithm reports, as they are in a round without a step."""
+SCALED_CLIP = 10.0
 
 
 class ServerState(NamedTuple):
@@ -31,6 +32,8 @@ class ServerState(NamedTuple):
     rule: State
     moments: State
     """What the scaling is learnt from."""
+    steps: float = 0.0
+    """What the median agent has spent of `steps_per_agent`."""
 
 
 class Update(NamedTuple):
@@ -51,6 +54,7 @@ class Algorithm(ABC):
     can_serve: ClassVar[bool] = False
     """Whether it can run over a fleet: its server plays no episodes, and sends all agents the same policy."""
     takes_critic: ClassVar[bool] = False
+    takes_audit: ClassVar[bool] = False
     scales_observations: ClassVar[bool] = False
     """Whether `update` learns the observations' scaling. Only then is `scale_observations` on by default."""
 
@@ -78,9 +82,14 @@ class Algorithm(ABC):
         return new_policy()
 
     @classmethod
+    def input_bound(cls, options: Options) -> float:
+        """The default `observation_clip` for scaled observations."""
+        return SCALED_CLIP
+
+    @classmethod
     def title(cls, options: Options, rule: str) -> str:
         """A few words for a run's header line."""
-        return f"{options.algorithm} with {rule}"
+        return f"{options.algorithm} with {rule}, audit {'on' if options.audit else 'off'}"
 
     @abstractmethod
     def start(self, params: Floats, scaling: Floats) -> ServerState: ...

@@ -4,15 +4,39 @@ from medianrl.algorithms.base import Algorithm
 from medianrl.algorithms.certified import Certified
 from medianrl.algorithms.ensemble import EnsembleTraining
 from medianrl.algorithms.fedreinforce import FedReinforce
+from medianrl.algorithms.ppo import PPO
 from medianrl.algorithms.variance_reduced import ByzPG, FedPGBR
+from medianrl.envs.compiled import CompiledTask
+from medianrl.envs.task import Task
+from medianrl.options.schema import Options
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "gm-fedreinforce": FedReinforce,
+    "ppo": PPO,
     "certified": Certified,
     "fedpg-br": FedPGBR,
     "byzpg": ByzPG,
     "ensemble": EnsembleTraining,
 }
+
+# Whoever gives one of these without a budget of steps has GM-FedREINFORCE's rounds of episodes in mind.
+_SIZE_AND_LEARNING = {
+    *FedReinforce.own_options,
+    "rounds",
+    "gamma",
+    "trace",
+    "step_bonus",
+    "hidden",
+    "init",
+    "exploration",
+}
+_SIZE_AND_LEARNING -= {"stand_ins"}
+
+
+def with_algorithm(options: Options, task: Task) -> Options:
+    """With the default algorithm: the thrifty one where steps are counted or slow."""
+    is_slow = not isinstance(task, CompiledTask) and all(options.given(name) is None for name in _SIZE_AND_LEARNING)
+    return options.with_defaults(algorithm="ppo" if options.steps_per_agent or is_slow else "gm-fedreinforce")
 
 
 def foreign_options(algorithm: str) -> dict[str, str]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from medianrl.algorithms.base import NO_STEP, Algorithm, ServerState, Update
 from medianrl.algorithms.defence import Admitted, build_defence
+from medianrl.algorithms.fedreinforce import EPISODIC
 from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import InputError
 from medianrl.core.messages import Request
@@ -32,7 +33,7 @@ def _memory(look: int, batch: int, first: int, spent: int) -> State:
 
 
 class Certified(Algorithm):
-    own_options = ("constants", "delta", "budget")
+    own_options = (*EPISODIC, "constants", "delta", "budget")
     can_serve = True
 
     def __init__(self, options: Options, task: Task, model: MLP) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from medianrl.aggregators.audit import Audited, Look
 from medianrl.aggregators.geometry import distances
 from medianrl.aggregators.rule import Aggregate, Context, Rule
 from medianrl.aggregators.rules import build_rule
@@ -32,12 +33,21 @@ class Admitted(NamedTuple):
         """The reports that the mask `chosen` marks."""
         return Admitted(self.agents[chosen], {name: rows[chosen] for name, rows in self.values.items()}, self.dropped)
 
+    @property
+    def returns(self) -> Floats:
+        """As claimed. NaN for an agent that has yet to finish an episode."""
+        claimed = self.values["mean_return"]
+        return np.where(self.values["episodes"] > 0, claimed, np.nan) if "episodes" in self.values else claimed
+
     def median_return(self) -> float:
-        return float(middle(self.values["mean_return"])) if len(self.agents) else math.nan
+        """NaN unless most of the senders have a return."""
+        returns = self.returns
+        known = returns[~np.isnan(returns)]
+        return float(middle(known)) if 2 * len(known) > len(returns) else math.nan
 
     def reach(self, target: float, enrolled: int) -> bool:
         """Whether the median return reaches `target`, and so many agents' do that no minority could have claimed it."""
-        return self.median_return() >= target and 2 * int((self.values["mean_return"] >= target).sum()) >= enrolled
+        return self.median_return() >= target and 2 * int((self.returns >= target).sum()) >= enrolled
 
 
 def middle(values: Floats) -> Any:
@@ -104,6 +114,20 @@ class Defence:
         """How many zeros stand in for the absent. None do while the rule withstands `tolerate` of those present."""
         return max(self.enrolled - present, 0) if self.rule.most_liars(present) < self.tolerate else 0
 
+    def judge(
+        self, reports: Admitted, round: int, state: State, look: Look, episodes: int = 1
+    ) -> tuple[Aggregate, dict[str, float]]:
+        """`aggregate` for the reports that the server really got, which any audit then adds to its evidence."""
+        rows = reports.values["gradient"]
+        aggregate, figures = self.aggregate(rows, reports.agents, round, state, episodes)
+        if isinstance(self.rule, Audited):
+            aggregate = self.rule.record(aggregate, rows, reports.agents, reports.returns, look)
+        return aggregate, figures
+
+    def verdicts(self, state: State) -> dict[int, str]:
+        """The agents that the audit holds to be faulty, each with the reason."""
+        return self.rule.verdicts(state) if isinstance(self.rule, Audited) else {}
+
     def aggregate(
         self, rows: Floats, agents: Ints, round: int, state: State, episodes: int = 1
     ) -> tuple[Aggregate, dict[str, float]]:
@@ -158,4 +182,6 @@ def build_defence(options: Options, agents: int, fewest: int | None = None) -> D
         raise InputError(f"quorum: {quorum} is more than the {these}")
     if quorum < least:
         raise InputError(f"quorum: {options.algorithm} with {name} needs at least {least} reports, not {quorum}")
+    if options.audit and agents > 2 and tolerate:
+        rule = Audited(rule=rule, agents=agents, tolerate=tolerate, momentum=options.momentum, seed=options.seed)
     return Defence(rule, tolerate, options.seed, quorum, agents if options.stand_ins else 0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from medianrl.algorithms.base import Algorithm, ServerState, Update
 from medianrl.algorithms.defence import Admitted
-from medianrl.algorithms.fedreinforce import RIVAL_DEFAULTS, STEPPING, FedReinforce
+from medianrl.algorithms.fedreinforce import EPISODIC, RIVAL_DEFAULTS, STEPPING, FedReinforce, within_budget
 from medianrl.core.arrays import Floats, join_states, state_of
 from medianrl.core.errors import NotApplicable
 from medianrl.core.messages import Request
@@ -22,7 +22,7 @@ from medianrl.options.schema import Options
 class EnsembleTraining(Algorithm):
     """Each group has a GM-FedREINFORCE server, with a group's quorum. The members share their observation scaling."""
 
-    own_options = (*STEPPING, "groups")
+    own_options = (*EPISODIC, *STEPPING, "groups")
     takes_critic = scales_observations = True
 
     def __init__(self, options: Options, task: Task, model: Ensemble) -> None:
@@ -39,7 +39,7 @@ class EnsembleTraining(Algorithm):
             raise NotApplicable(f"groups: {options.groups} is more than the {options.agents} agents")
         if isinstance(task, TabularTask):
             raise NotApplicable("algorithm: an ensemble does not run on a tabular MDP")
-        return options.with_defaults(**RIVAL_DEFAULTS)
+        return within_budget(options.with_defaults(**RIVAL_DEFAULTS), task)
 
     @classmethod
     def first_policy(cls, options: Options, new_policy: Callable[[], Policy]) -> Policy:

@@ -1,25 +1,28 @@
 """GM-FedREINFORCE (Singh and Tali, 2023): one batch per round, and a step along the aggregate of the gradients."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
+from medianrl.aggregators.audit import Look, Whiten
 from medianrl.aggregators.rule import Aggregate
-from medianrl.algorithms.base import NO_STEP, Algorithm, ServerState, Update
-from medianrl.algorithms.defence import Admitted, build_defence
+from medianrl.algorithms.base import NO_STEP, SCALED_CLIP, Algorithm, ServerState, Update
+from medianrl.algorithms.defence import Admitted, build_defence, middle
 from medianrl.algorithms.optimizers import SCHEDULES, choose_optimizer, draw_probes, share_within
 from medianrl.algorithms.scaling import add_round, scaling_from
-from medianrl.core.arrays import Floats
+from medianrl.core.arrays import Floats, State
 from medianrl.core.messages import Request
 from medianrl.core.streams import generator
 from medianrl.envs.task import Task
 from medianrl.learners.reinforce import Reinforce, report_fields
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
-from medianrl.options.schema import Options
+from medianrl.options.schema import MOST_ROUNDS, Options
 
-STEPPING = ("optimizer", "step_size", "schedule")
+EPISODIC = ("episodes", "estimator", "baseline", "momentum", "critic")
+STEPPING = ("optimizer", "step_size", "schedule", "steps_per_agent")
 # What the rivals' authors use for CartPole, unless a rival says otherwise.
 RIVAL_DEFAULTS: dict[str, Any] = {
     **{"episodes": 16, "gamma": 0.999, "estimator": "per-episode", "baseline": False, "momentum": 0.0},
@@ -29,35 +32,50 @@ RIVAL_DEFAULTS: dict[str, Any] = {
 _LARGEST_PARAMETER = 1e18
 
 
+def with_guards(options: Options) -> Options:
+    """The defaults of the audit, the stand-ins and the trust region."""
+    # A quorum below a majority asks for steps on fewer reports than stand-ins would ever allow.
+    stand_ins = options.aggregator == "geometric-median" and 2 * (options.quorum or options.agents) > options.agents
+    # A step size above any preset's asks for large steps.
+    max_kl = 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
+    return options.with_defaults(audit=options.given("aggregator") is None, stand_ins=stand_ins, max_kl=max_kl)
+
+
+def within_budget(options: Options, task: Task) -> Options:
+    """With `steps_per_agent`, batches are small enough for a hundred rounds, and the budget alone ends the run."""
+    if not (budget := options.steps_per_agent):
+        return options
+    episodes = min(max(budget // (100 * task.planned_steps(task.horizon)), 2), options.episodes)
+    return options.with_defaults(episodes=episodes, rounds=min(budget, MOST_ROUNDS))
+
+
 class FedReinforce(Algorithm):
-    own_options: ClassVar[tuple[str, ...]] = (*STEPPING, "max_kl", "stand_ins")
-    can_serve = takes_critic = scales_observations = True
+    own_options: ClassVar[tuple[str, ...]] = (*EPISODIC, *STEPPING, "max_kl", "stand_ins")
+    can_serve = takes_critic = takes_audit = scales_observations = True
 
     def __init__(self, options: Options, task: Task, model: Model, agents: int) -> None:
         assert isinstance(model, MLP)
         self.options, self.task, self.model = options, task, model
-        self.learner: Reinforce = Reinforce(model, options)
-        self.fields = report_fields(model, measuring=bool(options.scale_observations or options.max_kl))
+        self.learner = Reinforce(model, options)
+        measuring, counting = bool(options.scale_observations or options.max_kl), bool(options.steps_per_agent)
+        self.fields = report_fields(model, measuring, counting)
         self.optimizer, self.defence = choose_optimizer(options.optimizer, model), build_defence(options, agents)
 
     @classmethod
     def with_defaults(cls, options: Options, task: Task) -> Options:
-        # A quorum below a majority asks for steps on fewer reports than stand-ins would ever allow.
-        stand_ins = options.aggregator == "geometric-median" and 2 * (options.quorum or options.agents) > options.agents
-        # A step size above any preset's asks for large steps.
-        max_kl = 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
         # Every weight moves about one step size, so a wider layer's output moves farther. RMSprop moves it most.
         step_size = min(0.16 / max(options.hidden), 0.01) if options.hidden else 0.05
         step_size *= 1 if options.optimizer == "rmsprop" else 2
-        return options.with_defaults(stand_ins=stand_ins, max_kl=max_kl, step_size=step_size)
+        return within_budget(with_guards(options), task).with_defaults(step_size=step_size)
 
     @classmethod
     def build(cls, options: Options, task: Task, model: Model) -> Algorithm:
         return cls(options, task, model, options.agents)
 
     @classmethod
-    def title(cls, options: Options, rule: str) -> str:
-        return rule if cls is FedReinforce else super().title(options, rule)
+    def input_bound(cls, options: Options) -> float:
+        """A run has too few rounds for the audit to catch a gentle backdoor in time, so triggers get less leverage."""
+        return 3.0 if options.audit else SCALED_CLIP
 
     def start(self, params: Floats, scaling: Floats) -> ServerState:
         return ServerState(1, params, scaling, self.optimizer.start(len(params)), {}, {})
@@ -69,15 +87,18 @@ class FedReinforce(Algorithm):
         """The episodes that each agent plays."""
         return self.options.episodes
 
+    def done(self, state: ServerState) -> float:
+        """The share of the run that lies behind."""
+        return max((state.round - 1) / self.options.rounds, state.steps / (self.options.steps_per_agent or math.inf))
+
     def update(self, state: ServerState, reports: Admitted) -> Update:
         """The step size is 0 below quorum, if stand-ins outvote the reports, and if the step would overflow."""
         figures = dict(NO_STEP)
         if len(reports.agents) < self.defence.quorum:
             return Update(state._replace(round=state.round + 1), figures)
 
-        aggregate, logged = self.defence.aggregate(
-            reports.values["gradient"], reports.agents, state.round, state.rule, self.batch(state.round)
-        )
+        look = Look(whiten=self.whitening(state))
+        aggregate, logged = self.defence.judge(reports, state.round, state.rule, look, self.batch(state.round))
         only_measures = not state.moments and self.model.awaits_scaling(state.scaling)
         outvoted = "stand_ins" in logged and not aggregate.vector.any()
         state = self.measured(state, reports)
@@ -90,16 +111,25 @@ class FedReinforce(Algorithm):
             self.rescaled(state._replace(round=state.round + 1, rule=aggregate.state)), figures, aggregate, logged
         )
 
+    def whitening(self, state: ServerState) -> Whiten | None:
+        whiten = self.optimizer.whiten
+        return partial(whiten, state.memory) if whiten and state.memory["steps"] else None
+
     def follow(self, state: ServerState, aggregate: Aggregate) -> tuple[ServerState, float]:
         """The state after the round's steps, and their size."""
         return self.step(state, aggregate.vector)
 
     def step(self, state: ServerState, gradient: Floats) -> tuple[ServerState, float]:
         """One step of the optimiser, and its size."""
-        options = self.options
-        assert options.step_size
-        decay = SCHEDULES[options.schedule]((state.round - 1) / options.rounds)
-        step_size, (move, memory) = options.step_size * decay, self.optimizer.direction(gradient, state.memory)
+        return self.moved(state, *self.optimizer.direction(gradient, state.memory))
+
+    def decay(self, state: ServerState) -> float:
+        return SCHEDULES[self.options.schedule](min(self.done(state), 1))
+
+    def moved(self, state: ServerState, move: Floats, memory: State) -> tuple[ServerState, float]:
+        """The state after the policy's `move` is scaled to a step, and its size. If it overflows, nothing changes."""
+        options, decay = self.options, self.decay(state)
+        step_size = (options.step_size or 0) * decay
         if options.max_kl:
             probes = draw_probes(self.model, state.moments["pooled"], generator(options.seed, "probes", state.round))
             step_size *= share_within(
@@ -111,7 +141,10 @@ class FedReinforce(Algorithm):
         return state, 0.0
 
     def measured(self, state: ServerState, reports: Admitted) -> ServerState:
-        """With the round's moments added, if they were asked for."""
+        """With the round's steps and moments added, if they were asked for."""
+        if "steps" in reports.values:
+            most = self.batch(state.round) * self.task.horizon
+            state = state._replace(steps=state.steps + float(np.clip(middle(reports.values["steps"]), 1, most)))
         if "observation_mean" not in reports.values:
             return state
         reported = reports.values["observation_mean"], reports.values["observation_variance"]

@@ -13,8 +13,10 @@ _CONSTANT = {"total": 1e-14, "within": 1e-6}
 _SMALLEST, _LARGEST = 1e-30, 1e30
 
 
-def add_round(moments: State, means: Floats, variances: Floats, kind: str = "total", absent: int = 0) -> State:
-    """Pool a round's reports, a row per agent, with the earlier rounds'. All rounds count alike.
+def add_round(
+    moments: State, means: Floats, variances: Floats, kind: str = "total", absent: int = 0, memory: float = np.inf
+) -> State:
+    """Pool a round's reports, a row per agent, with the earlier rounds'. All count alike, up to `memory` rounds.
 
     Each of the `absent` votes for the mean and the variance as they are.
     """
@@ -28,7 +30,7 @@ def add_round(moments: State, means: Floats, variances: Floats, kind: str = "tot
     if kind == "total":  # each agent's mean square offset from the fleet's mean
         variances += np.square(means - mean)
     rounds = int(moments.get("rounds", 0)) + 1
-    _pool(mean, median(variances, pooled[1]), 1 / rounds, pooled)
+    _pool(mean, median(variances, pooled[1]), 1 / min(rounds, memory), pooled)
     return {"rounds": np.array(rounds), "pooled": pooled}
 
 

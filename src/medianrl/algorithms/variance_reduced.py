@@ -9,11 +9,12 @@ import numpy as np
 from medianrl.aggregators.rule import Aggregate
 from medianrl.algorithms.base import ServerState, Update
 from medianrl.algorithms.defence import Admitted
-from medianrl.algorithms.fedreinforce import RIVAL_DEFAULTS, STEPPING, FedReinforce
+from medianrl.algorithms.fedreinforce import EPISODIC, RIVAL_DEFAULTS, STEPPING, FedReinforce, within_budget
 from medianrl.core.arrays import Floats
 from medianrl.core.messages import Request
 from medianrl.core.streams import generator
 from medianrl.envs.task import Task
+from medianrl.learners.reinforce import Reinforce
 from medianrl.options.schema import Options
 from medianrl.sampling.evaluation import open_sampler
 from medianrl.sampling.sampler import Sampler
@@ -21,6 +22,7 @@ from medianrl.sampling.sampler import Sampler
 
 class _VarianceReduced(FedReinforce):
     can_serve = takes_critic = False
+    learner: Reinforce
     published: ClassVar[dict[str, Any]]
     """The settings of its authors' code for CartPole."""
     recursive: ClassVar[bool]
@@ -28,7 +30,7 @@ class _VarianceReduced(FedReinforce):
 
     @classmethod
     def with_defaults(cls, options: Options, task: Task) -> Options:
-        return options.with_defaults(**RIVAL_DEFAULTS | cls.published)
+        return within_budget(options.with_defaults(**RIVAL_DEFAULTS | cls.published), task)
 
     @abstractmethod
     def last_step_chance(self, round: int) -> float: ...
@@ -64,7 +66,8 @@ class _VarianceReduced(FedReinforce):
         for index in range(draws.geometric(self.last_step_chance(state.round)) - 1):
             request = self.request(state)._replace(episodes=range(index * count, (index + 1) * count))
             correction, mean_weight, steps = self.correction(request, earlier)
-            state = state._replace(memory=state.memory | {"sampled": state.memory["sampled"] + (count, steps)})
+            memory = state.memory | {"sampled": state.memory["sampled"] + (count, steps)}
+            state = state._replace(memory=memory, steps=state.steps + steps / self.options.agents)
             if 0 < self.options.ratio_limit < abs(mean_weight - 1):
                 break
             gradient = base + correction
@@ -77,7 +80,7 @@ class _VarianceReduced(FedReinforce):
 class FedPGBR(_VarianceReduced):
     """Fan et al. (2021). A round's batch is within a quarter of `episodes`: 12 to 20 for 16."""
 
-    own_options = (*STEPPING, "server_episodes", "importance", "ratio_limit")
+    own_options = (*EPISODIC, *STEPPING, "server_episodes", "importance", "ratio_limit")
     published: ClassVar = {"aggregator": "fedpg-filter", "importance": "step", "ratio_limit": 0.005}
     recursive = False
 
@@ -92,7 +95,7 @@ class FedPGBR(_VarianceReduced):
 class ByzPG(_VarianceReduced):
     """Jordan et al. (2024). A round lasts from one aggregate to the next."""
 
-    own_options = (*STEPPING, "server_episodes", "importance", "refresh")
+    own_options = (*EPISODIC, *STEPPING, "server_episodes", "importance", "refresh")
     published: ClassVar = {"episodes": 50, "step_size": 5e-4, "estimator": "gpomdp"}
     recursive = True
 

@@ -2,20 +2,26 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from medianrl.algorithms.defence import Defence
-from medianrl.attacks import basic, searching
+from medianrl.attacks import basic, searching, stealthy
 from medianrl.attacks.attack import Attack, View
+from medianrl.attacks.backdoor import Backdoor
 from medianrl.core.arrays import Floats, Ints, State, join_states, state_of
 from medianrl.core.errors import InputError
 from medianrl.core.messages import Replies, Report, Request, Tampering
-from medianrl.core.streams import generator
+from medianrl.core.streams import generator, stream_key
+from medianrl.envs.task import Task
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Policy
 from medianrl.options.plugins import build_named, copy_state, label, required_arguments
 from medianrl.options.schema import Options
+from medianrl.sampling.evaluation import open_sampler
+from medianrl.sampling.sampler import Sampler, SegmentJob
 
 ATTACKS: dict[str, type[Attack]] = {
     "gaussian": basic.Gaussian,
@@ -30,6 +36,13 @@ ATTACKS: dict[str, type[Attack]] = {
     "steer": searching.Steer,
     "undertow": searching.Undertow,
     "erode": searching.Erode,
+    "camouflage": stealthy.Camouflage,
+    "drift": stealthy.Drift,
+    "nudge": stealthy.Nudge,
+    "betray": stealthy.Betray,
+    "take-turns": stealthy.TakeTurns,
+    "frame": stealthy.Frame,
+    "backdoor": Backdoor,
     "mimic": basic.Mimic,
     "avg-zero": basic.AverageZero,
     "random-action": basic.RandomAction,
@@ -38,7 +51,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "silent": basic.Silent,
     "none": basic.NoAttack,
 }
-_POISONED = "(poisoned)"
+_POISONED, _OBSERVED = "(poisoned)", 256
 
 
 def build_attack(given: Any, agents: int = sys.maxsize, actions: int = sys.maxsize) -> Callable[[View, State], Any]:
@@ -62,10 +75,27 @@ Ask = Callable[[Request, Ints, State], tuple[Replies, State]]
 class Adversary:
     """Replaces the attackers' reports on their way to the server."""
 
-    def __init__(self, options: Options, defence: Defence, output_bias: range) -> None:
-        self._options, self._defence, self._output_bias = options, defence, output_bias
-        self._attack = build_attack(options.attack, options.agents, len(output_bias))
+    def __init__(self, options: Options, defence: Defence, model: MLP, task: Task) -> None:
+        self._options, self._defence, self._model, self._task = options, defence, model, task
+        self._attack = build_attack(options.attack, options.agents, len(model.output_bias))
         self._name = f"attack {label(options.attack)}"
+        self._seen: tuple[int, Floats] | None = None
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return open_sampler(self._task, 1)
+
+    def _observe(self, policy: Policy, round: int) -> Floats:
+        """Played once in a round, in the last agent's environment."""
+        if not self._seen or self._seen[0] != round:
+            stream, last = stream_key(self._options.seed, "attackers' play", round), self._options.agents - 1
+            played = self._sampler.play_segments(SegmentJob(policy, stream, np.array([last]), _OBSERVED), {})
+            self._seen = round, np.nan_to_num(played.segments.observations[0])
+        return self._seen[1]
+
+    def close(self) -> None:
+        if "_sampler" in vars(self):
+            self._sampler.close()
 
     def attackers(self, round: int) -> list[int]:
         agents, count = self._options.agents, self._options.byzantine
@@ -140,19 +170,21 @@ class Adversary:
         honest = np.array([report["gradient"] for report in messages.values()]).reshape(-1, own.shape[1])
 
         def trying(aggregate: Callable[..., Any], rows: Floats, agents: Ints) -> Any:
-            return aggregate(rows, agents, request.round, rule_state, len(request.episodes))[0].vector
+            return aggregate(rows, agents, request.round, rule_state, len(request.episodes) or 1)[0].vector
 
         view = View(
             honest,
             own,
-            request.params.copy(),
+            request.learnt,
             request.round,
             np.array([*messages, *attackers]),
-            self._output_bias,
+            policy := Policy(self._model, request.params, request.scaling),
+            partial(self._observe, policy, request.round),
             partial(poisoned, np.array(attackers)),
             partial(trying, self._defence.apply_rule),
             partial(trying, self._defence.aggregate),
-            (self._options.seed, f"attack from episode {request.episodes.start}"),
+            (self._options.seed, f"attack from episode {request.episodes.start + request.look}"),
+            self._defence.rule.ignores_axes(),
         )
         result = self._attack(view, copy_state(self._name, state))
         if not isinstance(result, tuple) or len(result) != 2:

@@ -4,17 +4,21 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from medianrl.core.arrays import Floats, Ints, State
 from medianrl.core.streams import generator
+from medianrl.engine.compiling import one_thread
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Policy
 from medianrl.options.parsing import Checked
 from medianrl.options.plugins import logged
 
 _BLOCK = 64  # rows at a time, so that memory does not grow with the number of pairs
+_LONG = 2048
 
 
 @dataclass
@@ -32,14 +36,16 @@ class View:
     round: int
     senders: Ints
     """(h + f,): the agents behind `honest`, then those behind `own`."""
-    output_bias: range
-    """Where the last layer's bias lies in a gradient; for a table, the first state's logits."""
+    policy: Policy
+    """As the agents have it, scaling included."""
+    _observe: Callable[[], Floats]
     poisoned: Callable[..., Floats]
     """`poisoned(random_actions=False, reward_scale=1.0)`: `own` as it would be from experience so altered."""
     _rule: Callable[[Floats, Ints], Floats]
     _defence: Callable[[Floats, Ints], Floats]
     """The rule, with any stand-ins for the absent."""
     _stream: tuple[int, str]
+    _ignores_axes: bool = False
     figures: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -47,6 +53,16 @@ class View:
         (broken,) = np.nonzero(~np.isfinite(self.honest).all(axis=1))
         if len(broken):
             self.honest, self.senders = np.delete(self.honest, broken, axis=0), np.delete(self.senders, broken)
+
+    @property
+    def output_bias(self) -> range:
+        """Where the last layer's bias lies in a gradient; for a table, the first state's logits."""
+        return cast(MLP, self.policy.model).output_bias
+
+    @property
+    def observations(self) -> Floats:
+        """Rows of what an attacker sees when it plays the round's policy for a while."""
+        return self._observe().copy()
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -96,10 +112,26 @@ class View:
 
     def outcome(self, rows: ArrayLike) -> Floats:
         """The aggregate that the server will get if the attackers send these finite rows, or all send this one."""
-        clean, senders, places = self._as_received
-        matrix = clean.copy()  # a rule may return one of its rows, which the next call must not overwrite
+        return self._with_rows(self._as_received[0], rows)
+
+    def _with_rows(self, received: Floats, rows: ArrayLike) -> Floats:
+        _, senders, places = self._as_received
+        matrix = received.copy()  # a rule may return one of its rows, which the next call must not overwrite
         matrix[places] = rows
         return self._defence(matrix, senders)
+
+    def along(self, origin: Floats, direction: Floats) -> Callable[[float], Floats]:
+        """`outcome(origin + t * direction)` as a function of t. For long rows it works in their span, if it can."""
+        received, _, places = self._as_received
+        if not self._ignores_axes or len(direction) < max(_LONG, 16 * len(received)):
+            return lambda t: self.outcome(origin + t * direction)
+        vectors = np.vstack([received, origin, direction])
+        vectors[places] = 0
+        with one_thread():
+            basis, coordinates = np.linalg.qr(vectors.T)
+        rows, (start, heading) = np.ascontiguousarray(coordinates.T[:-2]), coordinates.T[-2:]
+        basis = np.ascontiguousarray(basis.T)
+        return lambda t: np.einsum("i,ij->j", self._with_rows(rows, start + t * heading), basis)
 
     def log(self, name: str, value: float) -> None:
         """Write to a column of metrics.csv."""

@@ -29,14 +29,12 @@ def search(view: View, origin: Floats, direction: Floats, loss: Callable[[Floats
     """
     direction, reach = unit(direction), max(view.spread, length(view.mean))
 
-    def row(power: float) -> Floats:
-        return origin + reach * math.pow(10, power) * direction
-
     if not reach or not direction.any():
         return loss(view.outcome(origin)), origin
     lowest = math.log10(max(view.spread / reach, 1e-6)) - 2
-    value, power = _minimise(lambda power: loss(view.outcome(row(power))), lowest, 3.0)
-    return value, row(power)
+    outcome = view.along(origin, direction)
+    value, power = _minimise(lambda power: loss(outcome(reach * math.pow(10, power))), lowest, 3.0)
+    return value, origin + reach * math.pow(10, power) * direction
 
 
 def _minimise(loss: Callable[[float], float], low: float, high: float) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 from numba.core import event
 
 from medianrl.cli.arguments import Result
+from medianrl.options.schema import MOST_ROUNDS
 
 if TYPE_CHECKING:
     from medianrl.training.loop import Callback, RoundResult
@@ -24,13 +25,19 @@ def train_with_progress(train: Callable[["Callback"], "Run"]) -> Result:
     """Call `train` with a callback that shows each round, and summarise the run."""
     from medianrl.training.summary import summarise
 
-    show = None
+    show, shown = None, 0
 
     def on_round(result: "RoundResult") -> None:
-        nonlocal show
-        show = show or display.enter_context(progress("round", result.options.rounds))
+        nonlocal show, shown
+        options = result.options
+        unit, total, done = "round", options.rounds, result.round
+        if options.steps_per_agent and options.rounds >= min(options.steps_per_agent, MOST_ROUNDS):  # no real limit
+            spent = int(result.metrics["steps"]) / options.agents / options.steps_per_agent
+            unit, total, done = "percent", 100, min(int(100 * spent), 100)
+        show = show or display.enter_context(progress(unit, total))
         fleet = "  reports {reports}  withstands {withstands}" * ("withstands" in result.metrics)
-        show(result.round, ("return {return:.4g}" + fleet).format_map(result.metrics))
+        if done > shown:
+            show(shown := done, ("return {return:.4g}" + fleet).format_map(result.metrics))
 
     with compile_notice(), showing_log(), ExitStack() as display:
         run = train(on_round)

@@ -21,3 +21,8 @@ def join_states(states: Mapping[Any, State]) -> State:
 def state_of(joined: State, owner: object) -> State:
     """One owner's part of the result of `join_states`."""
     return {name.partition("/")[2]: array for name, array in joined.items() if name.startswith(f"{owner}/")}
+
+
+def rows_of(state: State, chosen: Any) -> State:
+    """Some rows of a state whose arrays have a row for each agent."""
+    return {name: rows[chosen] for name, rows in state.items()}

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from medianrl.core.arrays import Floats, Ints
 
 Fields = Mapping[str, tuple[int, ...]]
@@ -28,6 +30,17 @@ class Request(NamedTuple):
     rows: Ints | None = None
     """If `params` has a row for each of several policies: the row that each agent plays."""
     tampering: Tampering = Tampering()
+    steps: int = 0
+    """For a learner that plays segments in place of episodes: how many steps each agent is to play."""
+    look: int = 0
+    """How many earlier requests have looked at the same experience."""
+    extras: Mapping[str, Floats] = {}
+    """Whatever else the learner takes, such as a shared `critic`."""
+
+    @property
+    def learnt(self) -> Floats:
+        """The parameters that a gradient is for: the policy's, then any shared critic's."""
+        return np.concatenate([self.params, self.extras.get("critic", ())])
 
 
 class Replies(NamedTuple):

@@ -39,6 +39,8 @@ class _Work:
     index: int
     item: Any
     finished: "queue.SimpleQueue[_Work]"
+    home: Worker | None = None
+    """While that worker is up, no other takes this."""
     attempts: int = 0
     result: Any = None
     error: BaseException | None = None
@@ -49,6 +51,34 @@ class _Work:
         if self.error:
             raise self.error
         return self.result
+
+
+class _Waiting:
+    """A queue from which each worker takes the first work that is not another's."""
+
+    def __init__(self) -> None:
+        self._items, self._changed = deque[_Work | None](), threading.Condition()
+
+    def put(self, work: _Work | None) -> None:
+        with self._changed:
+            self._items.append(work)
+            self.wake()
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def take(self, worker: Worker | None) -> _Work | None:
+        """A worker waits for work. The calling thread, which is None, does not."""
+        with self._changed:
+            while True:
+                for index, work in enumerate(self._items):
+                    if not (work and work.home and work.home is not worker and work.home.is_up):
+                        del self._items[index]
+                        return work
+                if worker is None:
+                    raise queue.Empty
+                self._changed.wait()
 
 
 class Pool:
@@ -64,23 +94,26 @@ class Pool:
         self._new_worker, self.size, self._attempts, self._local = new_worker, size, attempts, local
         self.workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
-        self._waiting = queue.SimpleQueue[_Work | None]()
+        self._waiting = _Waiting()
         self._closed, self._any_started, self._warned = threading.Event(), threading.Event(), threading.Lock()
 
-    def map(self, items: Iterable[Item], on_failure: OnFailure[Item, Result]) -> Iterator[Result]:
-        """The items' results, in order."""
-        return (result for _, result in self._results(items, on_failure, ordered=True))
+    def map(self, items: Iterable[Item], on_failure: OnFailure[Item, Result], pinned: bool = False) -> Iterator[Result]:
+        """The items' results, in order. `pinned` deals the items out in turn, so that each call's go the same way."""
+        return (result for _, result in self._results(items, on_failure, True, pinned))
 
     def as_completed(self, items: Iterable[Item], on_failure: OnFailure[Item, Result]) -> Iterator[tuple[int, Result]]:
         """Each item's index and result, as they come."""
-        return self._results(items, on_failure, ordered=False)
+        return self._results(items, on_failure, False, False)
 
-    def _results(self, items: Iterable[Any], on_failure: OnFailure[Any, Any], ordered: bool) -> Iterator[Any]:
+    def _results(
+        self, items: Iterable[Any], on_failure: OnFailure[Any, Any], ordered: bool, pinned: bool
+    ) -> Iterator[Any]:
         source, finished, held = enumerate(items), queue.SimpleQueue[_Work](), dict[int, _Work]()
         submitted = taken = 0
+        homes = [worker for worker in self.workers if pinned and worker.is_up]
         while True:
             for index, item in islice(source, ITEMS_PER_WORKER * max(self.size, 1) - (submitted - taken)):
-                self._waiting.put(_Work(index, item, finished))
+                self._waiting.put(_Work(index, item, finished, homes[index % len(homes)] if homes else None))
                 submitted += 1
             if taken == submitted:
                 return
@@ -108,7 +141,7 @@ class Pool:
             self._local.close()
         with suppress(queue.Empty):
             while self._local and finished.empty() and not self._any_started.is_set():
-                if work := self._waiting.get_nowait():
+                if work := self._waiting.take(None):
                     work.result = self._local.apply(work.item)
                     work.finished.put(work)
 
@@ -118,9 +151,11 @@ class Pool:
                 return
             while not self._closed.is_set():
                 error = _start(worker)  # with no item in hand, since a cluster may never have room for it
-                if not (work := self._waiting.get()) or self._closed.is_set():
+                if not (work := self._waiting.take(worker)) or self._closed.is_set():
                     return
                 work.error = error or self._attempt(worker, work)
+                if not worker.is_up:  # its other work is now anyone's
+                    self._waiting.wake()
                 if not error and isinstance(work.error, WorkerLost) and work.attempts < self._attempts:
                     self._waiting.put(work)
                 else:

@@ -44,6 +44,25 @@ def draw_cart(canvas: Any, x: float, lean: float, pole_length: float, track_limi
     canvas.line([(centre, ground), tip], _ACCENT, 7)
 
 
+def draw_links(canvas: Any, angles: list[float]) -> None:
+    """A chain of links from the middle. Each angle is anticlockwise from straight down."""
+    x, y, length = SIZE[0] / 2, SIZE[1] / 2, 0.45 * SIZE[1] / len(angles)
+    for angle in angles:
+        canvas.line([(x, y), end := (x + length * math.sin(angle), y + length * math.cos(angle))], _ACCENT, 9)
+        canvas.ellipse([x - 6, y - 6, x + 6, y + 6], _INK)
+        x, y = end
+
+
+def draw_valley(canvas: Any, position: float, goal: float, left: float, right: float) -> None:
+    def point(place: float) -> tuple[float, float]:
+        return SIZE[0] * (place - left) / (right - left), SIZE[1] * (0.55 - 0.35 * math.sin(3 * place))
+
+    canvas.line([point(left + (right - left) * index / 60) for index in range(61)], _PALE, 3)
+    (x, y), (goal_x, goal_y) = point(position), point(goal)
+    canvas.line([goal_x, goal_y, goal_x, goal_y - 40], _INK, 3)
+    canvas.ellipse([x - 11, y - 22, x + 11, y], _ACCENT)
+
+
 def draw_states(canvas: Any, state: tuple[float, ...], tables: Any) -> None:
     _draw_grid(canvas, state[0], len(tables.start))
 

@@ -7,16 +7,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from medianrl.core.arrays import Ints, State
+from medianrl.core.arrays import Ints, State, rows_of
 from medianrl.core.messages import Fields, Replies, Request
 from medianrl.engine.lanes import WIDTH
 from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.task import Task
-from medianrl.learners.critic import equations_size
+from medianrl.learners.critic import critic_for, equations_size
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
 from medianrl.options.schema import Options
-from medianrl.sampling.sampler import GROUP_LIMIT, Sampler
+from medianrl.sampling.sampler import GROUP_LIMIT, MOST_REPLAYED, Sampler
+
+STEPS_AT_ONCE = 8192
+"""Segments go through the networks in groups of agents with about so many steps, which bounds the memory."""
 
 
 class Learner(ABC):
@@ -24,6 +27,8 @@ class Learner(ABC):
 
     reads: ClassVar[tuple[str, ...]]
     """The options that it needs beside the seed. A fleet's server sends them to its agents."""
+    plays_segments: ClassVar[bool] = False
+    """Whether episodes go on from round to round, so that an agent had best stay with one worker."""
 
     def __init__(self, model: Model, options: Options) -> None:
         # It keeps no others, since it is pickled for Ray's workers.
@@ -33,6 +38,10 @@ class Learner(ABC):
     @abstractmethod
     def offers(self) -> Fields:
         """All that it can report. A request asks for some or all of these."""
+
+    def takes(self) -> Fields:
+        """The `extras` that each request must hold."""
+        return {}
 
     @abstractmethod
     def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
@@ -44,7 +53,7 @@ class Learner(ABC):
 
 def split(agents: Ints, state: State, parts: Sequence[Ints]) -> list[tuple[Ints, State]]:
     """For each part, which lists places in `agents`: those agents, with their own state."""
-    return [(agents[part], {name: rows[part] for name, rows in state.items()}) for part in parts]
+    return [(agents[part], rows_of(state, part)) for part in parts]
 
 
 def merge(results: Sequence[tuple[Replies, State]], parts: Sequence[Ints]) -> tuple[Replies, State]:
@@ -57,12 +66,22 @@ def merge(results: Sequence[tuple[Replies, State]], parts: Sequence[Ints]) -> tu
 
 
 def memory_needs(
-    model: MLP, task: Task, horizon: int, agents: int, episodes: int, critic: int, workers: int
+    model: MLP, task: Task, horizon: int, agents: int, episodes: int, critic: int, workers: int, segment: int = 0
 ) -> dict[str, int]:
     """The bytes that a round takes on one machine, by cause. Episodes are played a group at a time."""
     busy, steps = min(workers, agents * math.ceil(episodes / GROUP_LIMIT)), task.planned_steps(horizon)
-    # An agent's row is held in its report, its momentum, the attackers' view and the rule. A worker packs and sends it.
-    bytes_per_number = 8 * (8 * agents + 16 * busy)
+    # An agent's row is held in its report, its momentum, the attackers' view, the audit and the rule.
+    # A worker packs and sends it.
+    bytes_per_number = 8 * (10 * agents + 16 * busy)
+    if segment:
+        shared, seen = critic_for(model), model.observations.size
+        size, replayed = model.size + shared.size, min(horizon, MOST_REPLAYED) * model.actions.size
+        return {
+            f"agents, hidden: {agents:,} reports of {size:,} parameters": bytes_per_number * size,
+            f"agents, segment: {agents:,} segments of {segment:,} steps": agents
+            * (segment * 64 * (seen + 4) + 12 * replayed)
+            + 3 * max(segment, STEPS_AT_ONCE) * (model.bytes_per_step + shared.bytes_per_step),
+        }
     recorded = 0 if isinstance(task, CompiledTask) else 16 * model.observations.size
     lanes = min(max(episodes, 2 * WIDTH), GROUP_LIMIT) + WIDTH
     return {

@@ -12,13 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from medianrl.core.arrays import Floats, Ints, Singles, State
+from medianrl.core.spaces import Discrete
 from medianrl.core.streams import generator
 from medianrl.engine.compiling import kernel, one_thread
 from medianrl.learners.estimators import Estimator
-from medianrl.models.model import Batch
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Batch, Model
 
 # The share of its equations that a critic keeps from round to round, and their ridge per step.
 _KEPT, _RIDGE = 0.95, 1e-4
+_CRITIC_LAYERS = (64, 64)
 
 
 def equations_size(features: int) -> int:
@@ -109,3 +112,9 @@ def _look_back(
                         for j in range(features + 1):
                             sums[j] += feature * tail[j]
         first += counts[group]
+
+
+def critic_for(model: Model) -> MLP:
+    """PPO's critic, which all agents share. It sees what the policy sees. Its one output is the scaled value."""
+    has_states = model.observations.size == 1 and not model.observations.reals
+    return MLP(model.observations, () if has_states else _CRITIC_LAYERS, Discrete(1), True, model.scaled, model.clip)

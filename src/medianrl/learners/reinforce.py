@@ -21,10 +21,10 @@ from medianrl.sampling.sampler import Job, Sampler
 _NOTHING = np.empty((0, 0))
 
 
-def report_fields(model: Model, measuring: bool) -> Fields:
-    """What this learner can report: with or without the moments of its observations."""
+def report_fields(model: Model, measuring: bool, counting: bool = False) -> Fields:
+    """What this learner can report: with or without the moments of its observations, and the count of its steps."""
     moments = dict.fromkeys(("observation_mean", "observation_variance") * measuring, (model.observations.size,))
-    return {"gradient": (model.size,), "mean_return": (), **moments}
+    return {"gradient": (model.size,), "mean_return": (), **moments, **dict.fromkeys(["steps"] * counting, ())}
 
 
 class _Sums(NamedTuple):
@@ -41,7 +41,7 @@ class Reinforce(Learner):
     reads = ("estimator", "gamma", "baseline", "step_bonus", "momentum", "critic", "trace", "horizon")
 
     def offers(self) -> Fields:
-        return report_fields(self.model, measuring=True)
+        return report_fields(self.model, measuring=True, counting=True)
 
     def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
         if request.rows is not None:
@@ -63,7 +63,7 @@ class Reinforce(Learner):
                 state = state | refit(state, sums.equations, options.critic, usable)
 
         columns = {"gradient": gradients, "mean_return": (returns / len(job.episodes)).tolist()}
-        columns["observation_mean"] = sums.moments[:, 0::2]
+        columns["steps"], columns["observation_mean"] = steps, sums.moments[:, 0::2]
         columns["observation_variance"] = sums.moments[:, 1::2] / np.maximum(steps, 1)[:, None]
         reports = {
             agent: {"round": request.round} | {name: columns[name][row] for name in request.fields}

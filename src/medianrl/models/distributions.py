@@ -22,7 +22,10 @@ _LARGEST_SINGLE = float(np.finfo(np.float32).max)
 def act(
     network: Network, tape: Singles, start: int, tiles: int, keys: Singles, counter: int, mode: int, actions: Singles
 ) -> None:
-    """Run the policy on the encoded tiles at `tape[start:]`, and write `actions[component, lane]`."""
+    """Run the policy on the encoded tiles at `tape[start:]`, and write `actions[component, lane]`.
+
+    If `actions` has twice the rows, the second half gets the draws from before any clipping.
+    """
     forward(network, tape, start, tiles)
     heads = network.heads
     for tile in range(tiles):
@@ -31,7 +34,7 @@ def act(
         for head in range(len(heads)):
             if heads.shape[1] == 1:
                 count = int(heads[head, 0])
-                action = _softmax(tape, outputs, count, uniform(noise, head), mode)
+                action = draw = _softmax(tape, outputs, count, uniform(noise, head), mode)
                 outputs += count * WIDTH
             else:
                 draw = _gaussian(tape, outputs, outputs + len(heads) * WIDTH, noise, head, mode)
@@ -39,6 +42,8 @@ def act(
                 action = np.clip(heads[head, 2] + heads[head, 3] * draw, heads[head, 0], heads[head, 1])
                 outputs += WIDTH
             store(actions, head * actions.shape[1] + tile * WIDTH, action)
+            if len(actions) > len(heads):
+                store(actions, (len(heads) + head) * actions.shape[1] + tile * WIDTH, draw)
 
 
 @inlined

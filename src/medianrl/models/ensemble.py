@@ -57,7 +57,7 @@ class _Vote:
         self._members = [
             model.actor(policy, keys + np.uint32(_APART * index % 2**32), mode) for index, policy in enumerate(policies)
         ]
-        self.actions = np.zeros_like(self._members[0].actions)
+        self.actions = self.drawn = np.zeros_like(self._members[0].actions)
 
     def act(self, rows: Floats, counter: int = 0) -> bool:
         if not all(member.act(rows, counter) for member in self._members):

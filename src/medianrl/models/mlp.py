@@ -15,7 +15,7 @@ from medianrl.engine.lanes import WIDTH
 from medianrl.engine.memory import lane_buffer, round_up
 from medianrl.engine.noise import advanced
 from medianrl.models.distributions import act_on_rows
-from medianrl.models.model import GREEDY, Batch, Model, Policy
+from medianrl.models.model import GREEDY, Batch, Forward, Model, Policy
 from medianrl.models.passes import CATEGORY, UNITS, Network
 from medianrl.models.tape import Tape, find_places
 
@@ -106,16 +106,29 @@ class MLP(Model):
         actor.act(rows)
         return Tape(policy.packed, self.packing.positions, actor.tape, batch.groups, batch.lengths)
 
+    def forward(self, policy: Policy, rows: Floats) -> Forward:
+        (agents, count, size), network = rows.shape, policy.packed
+        steps, (_, outputs, _, first) = agents * count, network.layers[-1, :4]
+        actor = _Actor(network, np.zeros((2, steps), np.uint32), GREEDY)
+        actor.act(np.ascontiguousarray(rows).reshape(steps, size))
+        tiles = actor.tape[: round_up(steps, WIDTH) * network.rows].reshape(-1, network.rows, WIDTH)
+        by_step = tiles[:, first : first + outputs].transpose(0, 2, 1)
+
+        def pull_back(derivatives: Floats) -> Floats:
+            padded = np.zeros(by_step.shape, np.float32)
+            padded.reshape(-1, outputs)[:steps] = derivatives.reshape(steps, outputs)
+            by_step[:] = padded
+            # To the tape, each observation is an episode of one step.
+            groups = np.full((agents, 3), count)
+            tape = Tape(network, self.packing.positions, actor.tape, groups, np.ones(steps, np.int64))
+            return tape.gradients(np.ones((1, steps)))
+
+        values = by_step.astype(np.float64, order="C").reshape(-1, outputs)[:steps]
+        return Forward(values.reshape(agents, count, outputs), pull_back)
+
     def outputs(self, params: Floats, scaling: Floats, rows: Floats) -> Floats:
         """For each row of observations: the logits, or the means and then the log deviations."""
-        network = self.pack(params, scaling)
-        actor, (_, count, _, first) = (
-            _Actor(network, np.zeros((2, len(rows)), np.uint32), GREEDY),
-            network.layers[-1, :4],
-        )
-        actor.act(rows)
-        tiles = actor.tape[: round_up(len(rows), WIDTH) * network.rows].reshape(-1, network.rows, WIDTH)
-        return tiles[:, first : first + count].transpose(0, 2, 1).reshape(-1, count)[: len(rows)].astype(np.float64)
+        return np.asarray(self.forward(Policy(self, params, scaling), rows[None]).outputs[0])
 
     def undo_rescaling(self, params: Floats, old: Floats, new: Floats) -> Floats:
         """The parameters that act under the `new` scaling as `params` do under the `old`."""
@@ -177,8 +190,9 @@ class _Actor:
         self._keys = np.zeros((2, lanes), np.float32)
         self._keys.view(np.uint32)[:, :count] = keys
         self.tape = lane_buffer((lanes + WIDTH) * network.rows)
-        self._by_lane = np.empty((len(network.heads), lanes), np.float32)
-        self.actions: Singles = self._by_lane.T[:count]
+        self._by_lane = np.empty((2 * len(network.heads), lanes), np.float32)
+        self.actions: Singles = self._by_lane[: len(network.heads)].T[:count]
+        self.drawn: Singles = self._by_lane[len(network.heads) :].T[:count]
 
     def act(self, rows: Floats, counter: int = 0) -> bool:
         return act_on_rows(self._network, rows, self._keys, counter, self._mode, self.tape, self._by_lane)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +23,8 @@ class Actor(Protocol):
 
     actions: Singles
     """A row per episode, overwritten by each `act`."""
+    drawn: Singles
+    """The same, but a Gaussian's as they were drawn: in the network's units, and not clipped."""
 
     def act(self, rows: Floats, counter: int = 0) -> bool:
         """Act on a row of observations per episode, with the noise of that `counter`. False if one is not finite."""
@@ -35,6 +38,15 @@ class Trace(Protocol):
 
     def inputs(self) -> Singles:
         """The observations after scaling and encoding, as [step, episode, input]."""
+
+
+class Forward(NamedTuple):
+    """A model's outputs for some observations of each agent, and the way back from them."""
+
+    outputs: Floats
+    """[agent, observation, output]: the logits, or the means and then the log deviations."""
+    pull_back: Callable[[Floats], Floats]
+    """From the derivatives of a sum by the outputs, to each agent's gradient. It can be called once."""
 
 
 class Batch(NamedTuple):
@@ -85,6 +97,10 @@ class Model(ABC):
 
     def trace(self, policy: "Policy", batch: Batch, mode: int) -> Trace:
         """The forward pass over a batch that `policy` played. A model that is only evaluated needs none."""
+        raise NotImplementedError
+
+    def forward(self, policy: "Policy", rows: Floats) -> Forward:
+        """The forward pass over observations `rows[agent, observation]`. A model that is only evaluated needs none."""
         raise NotImplementedError
 
     def pack(self, params: Floats, scaling: Floats) -> Any:

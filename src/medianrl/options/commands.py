@@ -37,6 +37,7 @@ class Export(Checked):
 
 class Resumption(Checked):
     rounds: Whole | None = Field(None, description="go on to this many rounds in all")
+    steps_per_agent: Whole | None = Field(None, description="go on to this many steps per agent in all")
     target_return: Real | None = Field(None, description="a new return to stop at")
     budget: Whole | None = Field(None, description="certified: a new budget of episodes per agent")
     workers: Workers | None = Field(None, description="cores to use (default: all)")
@@ -151,7 +152,7 @@ SIMULATION_OPTIONS = {
     **dict.fromkeys(("agent_env_args", "one_instance"), "each agent names its own environment when it joins"),
     "ray": "a fleet's agents run where they join from",
 }
-SERVED_ALGORITHMS = ("gm-fedreinforce", "certified")
+SERVED_ALGORITHMS = ("gm-fedreinforce", "ppo", "certified")
 
 
 class Enrolment(Checked):

@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from medianrl.options.parsing import Checked, Real, Whole, as_keyword_list, as_keywords, as_list, as_numbers, as_path
 
-MOST_EPISODES = 10_000_000
+MOST_EPISODES = MOST_ROUNDS = 10_000_000
+MOST_SEGMENT = 1_000_000
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 Workers = Annotated[Whole, Field(ge=1, le=1024)]
 Agents = Annotated[Whole, Field(ge=1, le=1_000_000)]
@@ -35,8 +36,11 @@ class Options(Checked):
     )
     preset: str | None = Field(None, description="a named set of options; anything given overrides it")
     agents: Agents = Field(10, description="size of the federation")
+    steps_per_agent: Whole | None = Field(
+        None, ge=1, le=10**15, description="each agent's budget of environment steps; it makes ppo the default"
+    )
     episodes: Episodes = Field(32, description="whole episodes per agent per round")
-    rounds: Whole = Field(100, ge=1, le=10_000_000, description="rounds of training")
+    rounds: Whole = Field(100, ge=1, le=MOST_ROUNDS, description="rounds of training; a budget of steps sets its own")
     target_return: Real | None = Field(None, description="stop after the first round whose return reaches this")
     gamma: Discount = Field(0.99, description="discount")
     horizon: Horizon | None = Field(
@@ -60,8 +64,8 @@ class Options(Checked):
         None, description="bound on observations, after scaling (default: 10 if scaled, 1 if certified, else none)"
     )
 
-    algorithm: Literal["gm-fedreinforce", "certified", "fedpg-br", "byzpg", "ensemble"] = Field(
-        "gm-fedreinforce", description="what the server does with the reports"
+    algorithm: Literal["gm-fedreinforce", "ppo", "certified", "fedpg-br", "byzpg", "ensemble"] = Field(
+        "gm-fedreinforce", description="how the agents learn; ppo is the default for Gymnasium's environments"
     )
     estimator: Literal["standardised", "reinforce", "gpomdp", "per-episode"] = Field(
         "standardised", description="how agents weigh their steps"
@@ -73,7 +77,9 @@ class Options(Checked):
     )
     trace: Discount = Field(1.0, description="with a critic: 1 trusts the rewards seen, less trusts the critic more")
     step_bonus: Real = Field(0.0, description="added to every step's reward for learning, never to reported returns")
-    optimizer: Literal["rmsprop", "shampoo", "adam", "sgd"] = Field("rmsprop", description="how the server steps")
+    optimizer: Literal["rmsprop", "soap", "shampoo", "adam", "sgd"] = Field(
+        "rmsprop", description="how the server steps"
+    )
     step_size: Real | None = Field(
         None, gt=0, description="the first round's step size (default: by the policy's width; 0.01 for 16)"
     )
@@ -84,6 +90,13 @@ class Options(Checked):
         None, ge=0, description="how far a step may change the actions; 0 is no bound (default: 0, or 0.002 after init)"
     )
 
+    segment: Whole | None = Field(
+        None, ge=1, le=MOST_SEGMENT, description="ppo: steps per agent per round (default: by the budget)"
+    )
+    epochs: Whole = Field(4, ge=1, le=1000, description="ppo: passes over each segment")
+    minibatches: Whole = Field(2, ge=1, le=1000, description="ppo: looks in each pass")
+    clip_range: Positive = Field(0.2, description="ppo: how far from 1 a probability ratio still earns anything")
+    entropy_bonus: Real = Field(0.0, ge=0, le=1e6, description="ppo: the weight of the policy's entropy")
     constants: Literal["sharp", "published"] = Field("sharp", description="certified: the theorem's constants")
     delta: Chance = Field(0.05, description="certified: the chance that any guarantee of the run fails")
     budget: Whole | None = Field(
@@ -101,6 +114,9 @@ class Options(Checked):
 
     aggregator: Any = Field(
         "geometric-median", description="a rule such as mean, krum or 'multi-krum(keep=5)', or your own module:name"
+    )
+    audit: bool | None = Field(
+        None, description="remember each agent, and leave out those that lie (default: on, unless aggregator is given)"
     )
     pre_aggregation: Annotated[tuple[str, ...], BeforeValidator(as_list)] = Field(
         (), max_length=10, description="nearest-neighbour-mixing, bucketing or adaptive-clipping, run before the rule"

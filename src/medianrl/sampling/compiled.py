@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numba.core.errors import NumbaError
 
-from medianrl.core.arrays import Floats, Ints, Singles
+from medianrl.core.arrays import Floats, Ints, Singles, State
 from medianrl.core.pool import shared_out
 from medianrl.engine.compiling import kernel, subroutine
 from medianrl.engine.lanes import WIDTH, filled, total
@@ -23,7 +23,8 @@ from medianrl.models.mlp import MLP
 from medianrl.models.model import Batch
 from medianrl.models.passes import Network, encode
 from medianrl.models.tape import Tape, new_sheet
-from medianrl.sampling.sampler import Blocks, Job, Result
+from medianrl.sampling.compiled_segments import play_segments
+from medianrl.sampling.sampler import Blocks, Job, Played, Result, SegmentJob
 
 # Work is counted in weights visited. Below about half a millisecond of it, waking threads costs more than it saves.
 _STEP_OVERHEAD, _WORTH_SHARING = 150, 5_000_000
@@ -94,6 +95,12 @@ class CompiledSampler:
                 seen[time : time + 2, live] = step.observation.T, stepper.observe(step.result[:-2]).T
         keys = episode_keys(job.stream, agent, first, count)
         return Batch(groups, lengths, returns, rewards, seen, actions, terminated, keys)
+
+    def play_segments(self, job: SegmentJob, under_way: State) -> Played:
+        try:
+            return play_segments(self._task, job, under_way)
+        except NumbaError as error:
+            raise not_compilable(error) from error
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

@@ -129,7 +129,7 @@ def failed(count: int, failure: str) -> Wave:
     return Wave(np.zeros(count, np.int64), np.zeros((0, count)), failure=failure)
 
 
-def _located(error: Exception) -> str:
+def located(error: Exception) -> str:
     """No traceback is shown, so say where it was raised, unless that was in this package."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
@@ -151,7 +151,7 @@ class Player:
             try:
                 envs = self._envs[name] = self._envs.get(name) or self._make_envs(*name)
             except Exception as error:
-                return [failed(count, _located(error))]
+                return [failed(count, located(error))]
             waves.append(self._play_wave(job, envs, keys[:, done : done + envs.width]))
             done += envs.width
             if waves[-1].failure:
@@ -191,7 +191,7 @@ class Player:
                     if len(going) < len(live):
                         lengths[live], live = len(earned), going
         except Exception as error:
-            failure = _located(error)
+            failure = located(error)
         lengths[live] = len(earned)
         wave = Wave(lengths, np.reshape(earned, (-1, count)), np.array([*seen, rows]), np.array(taken), terminated)
         return wave._replace(failure=failure or self._fault(wave), cut=bool(live))

@@ -4,16 +4,20 @@ A group is up to GROUP_LIMIT consecutive episodes of one agent, which share a ba
 A block is the groups that one worker plays together. Blocks affect only speed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from medianrl.core.arrays import Ints
+from medianrl.core.arrays import Floats, Ints, Singles, State
 from medianrl.engine.compiling import kernel
+from medianrl.envs.task import Task
 from medianrl.models.model import SAMPLED, Batch, Policy
 
 GROUP_LIMIT = 128
+MOST_REPLAYED = 10_000
+"""A Gymnasium episode that is under way for more steps cannot be taken up by another process."""
 # A block's tape should still be in the processor's cache when the backward pass reads it.
 _BLOCK_BYTES = 3_000_000
 _FEWEST_LANES, _MOST_LANES = 32, 4096
@@ -36,12 +40,58 @@ class Job(NamedTuple):
     """Whether the learner will want the observations' moments."""
 
 
+class SegmentJob(NamedTuple):
+    """Each of `agents` is to play `steps` steps with `policy`, going on with the episode that it was in."""
+
+    policy: Policy
+    stream: int
+    """With the agent and the step, it decides all random draws."""
+    agents: Ints
+    steps: int
+    mode: int = SAMPLED
+    line: Hashable = None
+    """An agent has an episode under way for each line. Simulated attackers play on lines of their own."""
+
+
+class Segments(NamedTuple):
+    """Consecutive steps, as [agent, step]. A new episode starts as soon as one ends."""
+
+    observations: Floats
+    following: Floats
+    """The observation that each step led to, also at an episode's end."""
+    drawn: Singles
+    rewards: Floats
+    terminated: NDArray[np.bool_]
+    ended: NDArray[np.bool_]
+    """Terminated or truncated."""
+    returns: Floats
+    """Of the episode so far."""
+
+    @staticmethod
+    def empty(task: Task, agents: int, steps: int) -> "Segments":
+        seen, following = np.zeros((2, agents, steps, task.observations.size))
+        (rewards, returns), flags = np.zeros((2, agents, steps)), np.zeros((2, agents, steps), bool)
+        drawn = np.zeros((agents, steps, task.actions.size), np.float32)
+        return Segments(seen, following, drawn, rewards, flags[0], flags[1], returns)
+
+
+class Played(NamedTuple):
+    segments: Segments
+    under_way: State
+    """What it takes to go on with each agent's episode, in any process. Each array has a row per agent."""
+    failures: dict[int, str]
+    """By agent. Its segment means nothing, and its next one starts a new episode."""
+
+
 class Sampler(Protocol):
     def collect(self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
         """Play the job, and give what `consume` makes of each batch, in order. Only a few are in memory at a time.
 
         `consume` may run on another thread, and must copy any recorded steps that it wants to keep.
         """
+
+    def play_segments(self, job: SegmentJob, under_way: State) -> Played:
+        """`under_way` is empty at first, and then what the last call gave for these agents."""
 
     def close(self) -> None: ...
 

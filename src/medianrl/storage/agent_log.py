@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from medianrl.aggregators.rule import Aggregate
 from medianrl.algorithms.defence import Admitted
 from medianrl.core.arrays import Singles
 
-HEADER = ("round", "agent", "return", "distance", "weight", "dropped")
+HEADER = ("round", "agent", "return", "distance", "weight", "dropped", "verdict")
 # Honest agents' distances stay within this factor of the usual one, give or take so many standard errors.
 _ODD_FACTOR, _STANDARD_ERRORS = 1.6, 1.25
 # A distance is evidence only after so many rounds, and dropped reports only in more than this share of the rounds.
@@ -27,19 +27,21 @@ class AgentRows(NamedTuple):
     figures: Singles
     """[agent, (return, distance, weight)]; NaN where there is none."""
     dropped: dict[int, str]
+    verdicts: Mapping[int, str] = {}
+    """The agents that the audit holds to be faulty, with the reason."""
 
 
-def judge(reports: Admitted, aggregate: Aggregate | None, agents: int) -> AgentRows:
+def judge(reports: Admitted, aggregate: Aggregate | None, agents: int, verdicts: Mapping[int, str]) -> AgentRows:
     """Each agent's claimed return, its distance from the aggregate, and its weight in it."""
     figures = np.full((agents, 3), math.nan, np.float32)
     with np.errstate(all="ignore"):
-        figures[reports.agents, 0] = reports.values["mean_return"]
+        figures[reports.agents, 0] = reports.returns
         if aggregate:
             figures[reports.agents, 1] = distances(reports.values["gradient"], aggregate.vector)
             if aggregate.weights is not None:
                 figures[:, 2] = 0
                 figures[reports.agents, 2] = aggregate.weights
-    return AgentRows(figures, reports.dropped)
+    return AgentRows(figures, reports.dropped, verdicts)
 
 
 class AgentLog:
@@ -51,24 +53,26 @@ class AgentLog:
         """The agents' momentum, which makes neighbouring rounds repeat each other's evidence."""
 
     def __len__(self) -> int:
-        return len(self._codes) // self._agents
+        return len(self._codes) // (2 * self._agents)
 
     def append(self, rows: AgentRows) -> None:
-        codes = array("I", [0]) * self._agents
-        for agent, reason in rows.dropped.items():
-            codes[agent] = self._reasons.setdefault(reason, len(self._reasons))
+        codes = array("I", [0]) * (2 * self._agents)
+        for column, reasons in enumerate((rows.dropped, rows.verdicts)):
+            for agent, reason in reasons.items():
+                codes[2 * agent + column] = self._reasons.setdefault(reason, len(self._reasons))
         self._figures.frombytes(rows.figures.tobytes())
         self._codes.extend(codes)
 
     def truncate(self, rounds: int) -> None:
-        del self._figures[3 * rounds * self._agents :], self._codes[rounds * self._agents :]
+        del self._figures[3 * rounds * self._agents :], self._codes[2 * rounds * self._agents :]
 
     def rows(self, first: int = 0) -> Iterator[tuple[Any, ...]]:
         """The rows of agents.csv, after the `first` rounds."""
         reasons = list(self._reasons)
-        for index in range(first * self._agents, len(self._codes)):
+        for index in range(first * self._agents, len(self._codes) // 2):
             figures = (f"{value:.5g}" for value in self._figures[3 * index : 3 * index + 3])
-            yield index // self._agents + 1, index % self._agents, *figures, reasons[self._codes[index]]
+            words = (reasons[code] for code in self._codes[2 * index : 2 * index + 2])
+            yield index // self._agents + 1, index % self._agents, *figures, *words
 
     def _column(self, index: int) -> Singles:
         return np.array(self._figures[index::3], np.float32).reshape(-1, self._agents)
@@ -91,7 +95,16 @@ class AgentLog:
     @property
     def dropped(self) -> NDArray[Any]:
         """Why the agent's report was dropped, or an empty string."""
-        return np.array(list(self._reasons), object)[np.array(self._codes, np.intp)].reshape(-1, self._agents)
+        return self._words(0)
+
+    @property
+    def verdict(self) -> NDArray[Any]:
+        """Why the audit held the agent to be faulty, or an empty string."""
+        return self._words(1)
+
+    def _words(self, index: int) -> NDArray[Any]:
+        codes = np.array(self._codes[index::2], np.intp)
+        return np.array(list(self._reasons), object)[codes].reshape(-1, self._agents)
 
     @property
     def relative_distance(self) -> Singles:
@@ -102,19 +115,29 @@ class AgentLog:
             return np.where(typical > 0, distance / typical, np.float32("nan"))
 
     def suspects(self) -> dict[int, str]:
-        """The agents that look faulty, each with the evidence. It is a hint: a careful liar can look honest."""
-        dropped, odd, found = self.dropped, self._odd_distances(), {}
+        """The agents that look faulty, each with the evidence. The audit's verdict comes before their distances."""
+        dropped, found = self.dropped, {}
+        odd = self._odd_distances() | self._verdicts()
         for agent in range(self._agents):
             notes, reasons = [], Counter(filter(None, dropped[:, agent]))
             if reasons.total() > _DROPPED_SHARE * len(self):
                 notes.append(f"dropped in {reasons.total()} of {len(self)} rounds ({reasons.most_common(1)[0][0]})")
             if agent in odd:
-                notes.append(f"{odd[agent]:.3g} times the usual distance from the aggregate")
+                notes.append(odd[agent])
             if notes:
                 found[agent] = "; ".join(notes)
         return found
 
-    def _odd_distances(self) -> dict[int, float]:
+    def _verdicts(self) -> dict[int, str]:
+        """Each agent's commonest verdict, if it stands at the end or stood for long."""
+        found = {}
+        for agent, verdicts in enumerate(self.verdict.T):
+            counts = Counter(filter(None, verdicts))
+            if counts and (verdicts[-1] or counts.total() > _DROPPED_SHARE * len(self)):
+                found[agent] = f"{counts.most_common(1)[0][0]}, in {counts.total()} of {len(self)} rounds"
+        return found
+
+    def _odd_distances(self) -> dict[int, str]:
         """The agents whose mean log distance exceeds the usual one by more than chance explains.
 
         Liars can put the aggregate on themselves and on an agent of their choice. So nearness proves nothing, and the
@@ -145,7 +168,8 @@ class AgentLog:
         independent = max(np.nansum(weights) * fresh / (2 - fresh), 1)
         margin = math.log(_ODD_FACTOR) + _STANDARD_ERRORS * math.sqrt(change / fresh / independent)
         far, sizes = levels > typical(levels) + margin, np.exp(mean(np.log(relative[:, agents].clip(1e-6, 1e6))))
-        return dict(zip(agents[far].tolist(), sizes[far].tolist(), strict=True))
+        words = (f"{size:.3g} times the usual distance from the aggregate" for size in sizes[far])
+        return dict(zip(agents[far].tolist(), words, strict=True))
 
 
 def _median(values: Singles) -> Singles:

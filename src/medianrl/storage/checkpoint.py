@@ -49,7 +49,7 @@ def encode_checkpoint(model: Model, progress: Progress) -> bytes:
     tensors = {name: np.asarray(array, order="C") for name, array in join_states(states).items()}
     # The file sorts its tensors, and a user's code may depend on the order of its state.
     facts = {"architecture": model.describe(), "round": server.round, "tally": progress.tally._asdict()}
-    facts["order"] = list(tensors)
+    facts |= {"order": list(tensors), "steps": server.steps}
     return encode_tensors(tensors, facts)
 
 
@@ -66,5 +66,6 @@ def _read(folder: Path) -> tuple[Policy, Progress]:
         state = partial(state_of, {name: tensors[name] for name in facts["order"]})
         params, scaling = state("policy").values()
         server = ServerState(facts["round"], params, scaling, state("memory"), state("rule"), state("moments"))
+        server = server._replace(steps=facts.get("steps", 0.0))
         progress = Progress(server, state("agents"), state("attack"), Tally(**facts["tally"]))
         return checkpoint_policy(tensors, facts), progress

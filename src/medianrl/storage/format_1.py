@@ -11,9 +11,19 @@ IMPLIED_OPTIONS: dict[str, Any] = {
     "scaling": "within",
     "stand_ins": False,
     "max_kl": 0.0,
+    "audit": False,
 }
 # An action's bounds that were farther apart counted as none.
 _WIDEST_RANGE = 2e6
+
+# These names meant Gymnasium's environments, and now mean compiled ones.
+_SINCE_COMPILED = ("Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0")
+
+
+def upgrade_options(stored: dict[str, Any]) -> dict[str, Any]:
+    """From an options.toml to today's."""
+    env = {"env": f"gymnasium:{stored['env']}"} if stored.get("env") in _SINCE_COMPILED else {}
+    return IMPLIED_OPTIONS | stored | env
 
 
 def upgrade_architecture(stored: dict[str, Any]) -> dict[str, Any]:

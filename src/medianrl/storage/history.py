@@ -97,13 +97,13 @@ def read_metrics(folder: Path, least: int, most: int | None = None) -> Metrics:
 def read_agent_log(folder: Path, agents: int, least: int, most: int | None = None) -> AgentLog:
     """Read up to `most` rounds of agents.csv, which must have at least `least`."""
     with reading(path := folder / AGENTS):
-        log, rows = AgentLog(agents), _rows(path, HEADER)
+        log, rows = AgentLog(agents), _rows(path, HEADER[:-1])  # format 1 has no verdicts
         while len(log) != most and len(batch := list(islice(rows, agents))) == agents:
             if any((int(row["round"]), int(row["agent"])) != (len(log) + 1, agent) for agent, row in enumerate(batch)):
                 raise ValueError(f"it does not have {agents} agents in round {len(log) + 1}")
             figures = np.array([[float(row[name]) for name in HEADER[2:5]] for row in batch], np.float32)
-            dropped = {agent: row["dropped"] for agent, row in enumerate(batch) if row["dropped"]}
-            log.append(AgentRows(figures, dropped))
+            words = ({agent: row[name] for agent, row in enumerate(batch) if row.get(name)} for name in HEADER[5:])
+            log.append(AgentRows(figures, *words))
         _check_length(len(log), least)
     return log
 

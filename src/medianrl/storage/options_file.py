@@ -21,8 +21,8 @@ PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "opti
 _LARGEST_FILE = 1_000_000
 # Keys that these files of a run folder hold in every format. The last ones show that a file of format 1 is whole.
 _ALWAYS_STORED = {
-    OPTIONS: {"env", "env_args", "agent_env_args", "agents", "episodes", "rounds", "gamma", "hidden", "algorithm"}
-    | {"estimator", "momentum", "aggregator", "pre_aggregation", "byzantine", "attack", "seed", "tensorboard"},
+    OPTIONS: {"env", "env_args", "agent_env_args", "agents", "rounds", "gamma", "hidden", "algorithm"}
+    | {"aggregator", "pre_aggregation", "byzantine", "attack", "seed", "tensorboard"},
     FLEET: {"listen", "credentials", "deadline"},
 }
 
@@ -81,7 +81,7 @@ def read_toml(path: Path) -> dict[str, Any]:
             raise ValueError("it is cut short" + ", or its last line is not [end]" * (version > 1))
         if missing := always - given.keys():
             raise ValueError(f"it is cut short or damaged: {min(missing)} is missing")
-        return format_1.IMPLIED_OPTIONS | given if version == 1 and path.name == OPTIONS else given
+        return format_1.upgrade_options(given) if version == 1 and path.name == OPTIONS else given
 
 
 def encode_options(options: Options) -> bytes:

@@ -122,9 +122,8 @@ def resume_run(
     with closing(RunWriter.lock(path)) as writer:
         options = load_options(path, {name: value for name, value in asked if value is not None})
         policy, progress = read_checkpoint(path)
-        if options.rounds < progress.rounds_done:
-            raise InputError(f"rounds: the run has done {progress.rounds_done} already, more than {options.rounds}")
-        if asked.rounds or asked.target_return is not None:
+        options = _with_new_end(options, asked, progress)
+        if asked.rounds or asked.steps_per_agent or asked.target_return is not None:
             progress = progress._replace(tally=progress.tally._replace(at_target=False))
         history = load_history(path, options.agents, progress.rounds_done)
         with make_plan(options, policy, task_of(options)) as plan:
@@ -133,6 +132,21 @@ def resume_run(
                 raise InputError(f"{path}: its options name another algorithm or optimizer than its checkpoint has")
             with closing(connect(plan)) as transport:
                 return _run(plan, transport, progress, history, writer, callback)
+
+
+def _with_new_end(options: Options, asked: Resumption, progress: Progress) -> Options:
+    """An end that is asked for, in rounds or in steps, replaces both of the stored ones."""
+    if asked.steps_per_agent:
+        if not progress.server.steps and progress.rounds_done:
+            raise InputError("steps_per_agent: this run did not count each agent's steps; give rounds")
+        if asked.steps_per_agent < (spent := progress.server.steps):
+            raise InputError(
+                f"steps_per_agent: the run has taken {spent:,.0f} already, more than {asked.steps_per_agent:,}"
+            )
+        return options if asked.rounds else options.without(["rounds"])
+    if options.rounds < progress.rounds_done:
+        raise InputError(f"rounds: the run has done {progress.rounds_done} already, more than {options.rounds}")
+    return options.without(["steps_per_agent"]) if asked.rounds else options
 
 
 def _run(
@@ -148,7 +162,8 @@ def _run(
     if writer:
         writer.begin(options, plan.task, plan.policy.model, progress, history, transport.files())
     failures, stalls = FailureWatch(options.agents, options.rounds), StallWatch(options)
-    _log.info("%s; episodes of up to %d steps -> %s", describe(options), options.horizon, options.out)
+    budget = f"{options.steps_per_agent:,} steps per agent, in " if options.steps_per_agent else ""
+    _log.info("%s; %sepisodes of up to %d steps -> %s", describe(options), budget, options.horizon, options.out)
 
     def policy_at(progress: Progress) -> Policy:
         return Policy(plan.policy.model, progress.server.params, progress.server.scaling)
@@ -188,7 +203,11 @@ def _run(
 
 
 def _reason_to_stop(options: Options, progress: Progress) -> str:
-    return "target" if progress.tally.at_target else "rounds" if progress.rounds_done >= options.rounds else ""
+    if progress.tally.at_target:
+        return "target"
+    if progress.server.steps >= (options.steps_per_agent or math.inf):
+        return "budget"
+    return "rounds" if progress.rounds_done >= options.rounds else ""
 
 
 class Round(NamedTuple):
@@ -204,6 +223,7 @@ def play_round(plan: Plan, transport: Transport, before: Progress, began: float)
     """One round, or None if the algorithm has no budget for it. Most take one look at the agents' reports."""
     options, (state, agents, attack, tally) = plan.options, before
     episodes, steps, dropped = tally.episodes, tally.steps, Counter(tally.dropped)
+    failures, lost = dict[int, str](), dict[int, str]()
     while state.round == before.server.round:
         request = plan.algorithm.request(state)
         if request is None:
@@ -217,8 +237,12 @@ def play_round(plan: Plan, transport: Transport, before: Progress, began: float)
 
         state, agents = update.state, learnt
         episodes, steps = episodes + len(request.episodes), steps + replies.steps
-        reports.dropped.update({agent: f"failed: {cause}" for agent, cause in replies.failures.items()})
-        dropped.update(reason.partition(":")[0] for reason in reports.dropped.values())
+        if not request.look:
+            failures, lost = replies.failures, {}
+        # Of several looks at the same experience, the first that loses an agent's report gives the reason.
+        reasons = reports.dropped | {agent: f"failed: {cause}" for agent, cause in replies.failures.items()}
+        dropped.update(reason.partition(":")[0] for agent, reason in reasons.items() if agent not in lost)
+        lost = reasons | lost
 
     link_figures, discarded = transport.review(len(reports.agents))
     dropped.update(discarded)
@@ -236,7 +260,9 @@ def play_round(plan: Plan, transport: Transport, before: Progress, began: float)
         metrics |= figures
     at_target = options.target_return is not None and reports.reach(options.target_return, options.agents)
     progress = Progress(state, agents, attack, Tally(episodes, steps, seconds, dict(dropped), at_target))
-    return Round(progress, metrics, judge(reports, update.aggregate, options.agents), replies.failures)
+    verdicts = plan.algorithm.defence.verdicts(state.rule)
+    rows = judge(reports._replace(dropped=lost), update.aggregate, options.agents, verdicts)
+    return Round(progress, metrics, rows, failures)
 
 
 def _exact_figures(task: TabularTask, before: Floats, after: Floats) -> dict[str, float]:

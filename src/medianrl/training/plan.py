@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from medianrl.algorithms.base import Algorithm
-from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with, foreign_options
+from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with, foreign_options, with_algorithm
 from medianrl.attacks.adversary import Adversary
 from medianrl.core import machine
 from medianrl.core.errors import InputError, require
@@ -28,7 +28,7 @@ from medianrl.sampling.evaluation import check_fit, open_sampler
 from medianrl.storage.policy_file import read_layers
 from medianrl.transport.base import LocalTransport, Transport
 
-_MOST_EPISODES_PER_ROUND, _SCALED_CLIP = 1_000_000_000, 10.0
+_MOST_EPISODES_PER_ROUND = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Plan:
 
     def __exit__(self, *exception: object) -> None:
         self.algorithm.close()
+        self.adversary.close()
         self.task.close()
 
 
@@ -86,6 +87,7 @@ def make_plan(options: Options, resumed: Policy | None = None, task: Task | None
 
 
 def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
+    options = with_algorithm(options, task)
     given, kind = None, ALGORITHMS[options.algorithm]
     if resumed:
         check_fit(resumed, task, "the run's policy")
@@ -103,7 +105,7 @@ def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
     if options.scale_observations and not kind.scales_observations:
         raise InputError(f"scale_observations: needs the algorithm {algorithms_with('scales_observations')}")
     options = options.with_defaults(quorum=algorithm.defence.quorum)
-    return Plan(options, task, policy, algorithm, Adversary(options, algorithm.defence, model.output_bias))
+    return Plan(options, task, policy, algorithm, Adversary(options, algorithm.defence, algorithm.model, task))
 
 
 def _loaded(init: Any) -> Any:
@@ -128,8 +130,10 @@ def _with_defaults(options: Options, task: Task, given: Policy | None) -> Option
         if options.hidden:
             raise InputError("hidden: a tabular MDP's policy is a table, without hidden layers")
 
-    options = kind.with_defaults(options, task)
+    options = kind.with_defaults(options, task).with_defaults(audit=False)
 
+    if options.audit and not kind.takes_audit:
+        raise InputError(f"audit: needs the algorithm {algorithms_with('takes_audit')}")
     if options.critic and (options.estimator != "standardised" or not kind.takes_critic):
         raise InputError(
             f"critic: needs the estimator standardised, and the algorithm {algorithms_with('takes_critic')}"
@@ -141,12 +145,14 @@ def _with_defaults(options: Options, task: Task, given: Policy | None) -> Option
             scale_observations=scalable and bool(options.max_kl) and not options.observation_clip
         )
     options = options.with_defaults(scale_observations=scalable)
-    return options.with_defaults(observation_clip=_SCALED_CLIP if options.scale_observations else None)
+    return options.with_defaults(observation_clip=kind.input_bound(options) if options.scale_observations else None)
 
 
 def _check_memory(options: Options, task: Task, model: MLP) -> None:
     episodes, workers = max(options.episodes, options.budget or 0), options.workers or machine.cores()
-    needs = memory_needs(model, task, task.horizon, options.agents, episodes, options.critic, workers)
+    needs = memory_needs(
+        model, task, task.horizon, options.agents, episodes, options.critic, workers, options.segment or 0
+    )
     need, free = sum(needs.values()), machine.free_memory()
     if need > free:
         cause = max(needs, key=needs.__getitem__)
@@ -155,6 +161,7 @@ def _check_memory(options: Options, task: Task, model: MLP) -> None:
 
 def idle_options(options: Options, task: Task) -> dict[str, str]:
     """The options that can have no effect on this run, each with the reason."""
+    options = with_algorithm(options, task)
     idle = {
         name: f"is an option of the algorithm {owner}, not of {options.algorithm}"
         for name, owner in foreign_options(options.algorithm).items()
@@ -162,7 +169,11 @@ def idle_options(options: Options, task: Task) -> dict[str, str]:
     no_reals, unscaled = "the observations hold no real numbers", options.scale_observations is False
     new_softmax = options.init is None and not isinstance(task.actions, Box)
     for name, is_idle, reason in [
-        ("trace", options.trace != 1 and not options.critic, "there is no critic; give critic too"),
+        (
+            "trace",
+            options.trace != 1 and not options.critic and "critic" not in idle,
+            "there is no critic; give critic too",
+        ),
         ("scale_observations", options.scale_observations and not task.observations.reals, no_reals),
         ("observation_clip", not task.observations.reals, no_reals),
         ("scaling", options.scaling != "total" and unscaled, "scale_observations is off"),

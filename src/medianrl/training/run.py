@@ -54,7 +54,7 @@ class Run:
     def agents(self) -> AgentLog:
         """What the server saw of each agent in each round."""
         log = self._agent_log()
-        log.momentum = self.options.momentum
+        log.momentum = 0.0 if self.options.segment else self.options.momentum
         return log
 
     @exit_on_sigterm()

@@ -94,7 +94,8 @@ def summarise(run: "Run") -> tuple[dict[str, Any], str]:
     """The closing summary of a run that has done a round, as data and as text."""
     metrics, suspects = run.metrics, run.agents.suspects()
     last = {name: column[-1].item() for name, column in metrics.items()}
-    outcome = "no valid report" if math.isnan(last["return"]) else f"return {last['return']:.4g}"
+    unknown = "no episode has ended yet" if last["reports"] else "no valid report"
+    outcome = unknown if math.isnan(last["return"]) else f"return {last['return']:.4g}"
     lines = [outcome + " in round {round}; {steps:,} steps in {seconds:.1f} s".format_map(last)]
     if run.stopped == "target":
         lines.append(f"stopped at the target return of {run.options.target_return:g}")

@@ -210,11 +210,12 @@ class RayTransport(Transport):
         # The server's pieces stay here, and need not pickle.
         portable = portable_options(options.without(("aggregator", "attack", "init")), task, FileCache())
         self._pool = RayPool(options.ray or "", options.workers, partial(_learning, portable, learner))
+        self._pinned = learner.plays_segments
 
     def ask(self, request: Request, agents: Ints, state: State) -> tuple[Replies, State]:
         parts = np.array_split(np.arange(len(agents)), min(self._pool.size, len(agents)))
         calls = ((request, *share) for share in split(agents, state, parts))
-        return merge(list(self._pool.map(calls, raise_failure)), parts)
+        return merge(list(self._pool.map(calls, raise_failure, pinned=self._pinned)), parts)
 
     def close(self) -> None:
         self._pool.close()

@@ -27,7 +27,7 @@ from medianrl.learners.base import memory_needs
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Policy
 from medianrl.options.commands import Joining
-from medianrl.options.schema import MOST_EPISODES, Options
+from medianrl.options.schema import MOST_EPISODES, MOST_SEGMENT, Options
 from medianrl.sampling.evaluation import open_sampler, sample_returns
 from medianrl.transport.base import LocalTransport
 from medianrl.transport.grpc import wire
@@ -78,7 +78,7 @@ class _Entry(NamedTuple):
 class ResponseCache:
     """A call that comes again, after a lost connection or a server's restart, costs no episodes and counts once.
 
-    A call's `place` is its round and its first episode.
+    A call's `place` is its round, and its first episode or its look.
     """
 
     def __init__(self, most_bytes: float) -> None:
@@ -100,6 +100,10 @@ class ResponseCache:
         self._bytes += size
         while self._bytes > self._most_bytes and len(self._entries) > 2:
             self._bytes -= self._entries.popitem(last=False)[1].size
+
+
+def _place_of(request: Request) -> tuple[int, int]:
+    return request.round, request.episodes.start + request.look
 
 
 def checked_attack(given: Any) -> Any:
@@ -159,26 +163,29 @@ class Agent:
             raise wire.Malformed(printable(str(error))) from None
         self._models = [shape.on(self._task) for shape in settings.shapes]
         model = self._models[0]
+        self._learner = learner = kind(model, options)
         self._check_memory(1)
-        if not settings.fields.items() <= (learner := kind(model, options)).offers().items():
+        if not settings.fields.items() <= learner.offers().items():
             raise wire.Malformed("it asks for a report that this agent cannot make")
         self._playing.close()
         self._set_task(settings)
         transport = LocalTransport(learner, open_sampler(self._task, self._workers))
         self._ask = self._playing.enter_context(closing(transport)).ask
-        self._adversary = Adversary(options, Defence(GeometricMedian(), 0, self._seed), model.output_bias)
+        self._adversary = Adversary(options, Defence(GeometricMedian(), 0, self._seed), model, self._task)
+        self._playing.callback(self._adversary.close)
         self._attack_state: State = {}
         self._settings, self._cache = settings, ResponseCache(min(_CACHE_BYTES, self._joining.memory * 1e8))
 
-    def _check_memory(self, episodes: int, kept: int = 0) -> None:
+    def _check_memory(self, episodes: int, kept: int = 0, steps: int = 0) -> None:
         """Before anything is allocated on the server's word. `kept` returns are held until the end."""
         options, models, allowed = self._options, self._models, self._joining.memory
-        work = self._task, options.horizon or 0, 1, episodes, options.critic, self._workers
+        work = self._task, options.horizon or 0, 1, episodes, options.critic, self._workers, steps
         need = sum(sum(memory_needs(model, *work).values()) for model in models) + 40 * kept
         if need > allowed * 1e9:
+            asked = f"segments of {steps:,}" if steps else f"{episodes:,} episodes of {options.horizon:,}"
             raise InputError(
-                f"memory: the server asks for {sum(model.size for model in models):,} parameters and {episodes:,}"
-                f" episodes of {options.horizon:,} steps, which would take about {need / 1e9:,.2f} GB;"
+                f"memory: the server asks for {sum(model.size for model in models):,} parameters and {asked}"
+                f" steps, which would take about {need / 1e9:,.2f} GB;"
                 f" this agent allows {allowed:g}"
             )
 
@@ -198,33 +205,46 @@ class Agent:
         if call.startswith(wire.EVALUATION):
             return self._evaluate(call)
         is_result = call.startswith(wire.RESULT)
-        round, episodes, numbers = wire.decode_request(call, wire.RESULT if is_result else wire.TRAINING)
+        round, episodes, steps, look, numbers = wire.decode_request(call, wire.RESULT if is_result else wire.TRAINING)
+        takes = {} if is_result else self._learner.takes()
+        numbers, extras = np.split(numbers, [max(len(numbers) - wire.count_numbers(takes), 0)])
         (self.policy,) = policies_from(self._models[:1], numbers)
         if is_result:
             return wire.RESULT
-        if not round or not episodes.start < episodes.stop <= _MOST_EPISODES_PER_ROUND:
-            raise wire.Malformed("its round or its episodes are out of range")
+        if not (abs(extras) <= _LARGEST_SCALING).all():
+            raise wire.Malformed("its critic holds a NaN, or a number out of range")
+        if self._learner.plays_segments:
+            is_sound = not episodes and steps <= MOST_SEGMENT and bool(steps) != bool(look)
+        else:
+            is_sound = episodes.start < episodes.stop <= _MOST_EPISODES_PER_ROUND and not (steps or look)
+        if not (round and is_sound):
+            raise wire.Malformed("its round, its episodes or its steps are out of range")
         if self._concluded and round == 1 and (settings := self._settings):
             self._forget()
             self._adopt(settings)
         self._concluded = False
         fields = self._settings.fields if self._settings else {}
-        request = Request(round, self.policy.params, self.policy.scaling, episodes, fields)
-        return self._cache.answer_to((round, episodes.start), call) or self._report(request, call)
+        request = Request(round, self.policy.params, self.policy.scaling, episodes, fields, steps=steps, look=look)
+        request = request._replace(extras=wire.by_name(extras, takes))
+        return self._cache.answer_to(_place_of(request), call) or self._report(request, call)
 
     def _report(self, request: Request, call: bytes) -> bytes:
-        self._check_memory(len(request.episodes))
-        before = self._cache.rewind(place := (request.round, request.episodes.start))
+        self._check_memory(len(request.episodes), steps=request.steps)
+        before = self._cache.rewind(place := _place_of(request))
         (reports, failures, steps), state = self._ask(request, np.array([self._agent]), before)
         if failures:
             return self._failure(failures[self._agent])
-        report = reports[self._agent]
+        if (report := reports.get(self._agent)) is None:  # it was not there when the round's segment was played
+            return wire.encode_failure("")
         if self._joining.attack is None:
             answer = wire.encode_report(report, request.fields, steps)
         else:
             answer = self._lie(request, report, steps, before)
         self._cache.keep(place, call, answer, state)
-        self._on_report(request.round, report.get("mean_return", math.nan))
+        if not request.look:
+            self._on_report(
+                request.round, report.get("mean_return", math.nan) if report.get("episodes", 1) else math.nan
+            )
         return answer
 
     def _lie(self, request: Request, honest: Report, steps: int, before: State) -> bytes:

@@ -55,16 +55,17 @@ class FleetTransport(Transport):
             # Admission names the fault, so a report of another size goes on with arrays of no length.
             empty = {name: np.empty(0) if shape else 0.0 for name, shape in request.fields.items()}
             replies.reports[agent] = report = report or {"round": request.round, **empty}
-            steps.append(min(max(claimed, episodes), episodes * self._task.horizon))
+            steps.append(request.steps + min(max(claimed, episodes), episodes * self._task.horizon))
             if faults := admit({0: report}, request, 1).dropped:
                 self._server.attendance.log(agent, f"had a message dropped as {faults[0]}")
             return not faults
 
-        body = wire.encode_request(request.round, request.episodes, [request.params, request.scaling])
+        arrays = [request.params, request.scaling, *request.extras.values()]
+        body = wire.encode_request(request.round, request.episodes, arrays, steps=request.steps, look=request.look)
         read, quorum = _reader(self._server, request.fields, replies.failures, accept), self._algorithm.defence.quorum
-        self._discarded += self._server.broadcast(
-            Call(f"round {request.round}", body, read, quorum, self._listening.deadline)
-        )
+        # Agents that lack the round's experience cannot make up a quorum, however long it is waited for.
+        call = Call(f"round {request.round}", body, read, 0 if request.look else quorum, self._listening.deadline)
+        self._discarded += self._server.broadcast(call)
         return replies._replace(steps=sum(steps)), state
 
     def review(self, present: int) -> tuple[dict[str, float], dict[str, int]]:

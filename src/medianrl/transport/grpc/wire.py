@@ -22,6 +22,7 @@ from medianrl.core.messages import Fields, Report
 from medianrl.core.spaces import ActionSpace, Layout, in_words
 from medianrl.envs.task import Task
 from medianrl.learners.base import Learner
+from medianrl.learners.ppo import PPOLearner
 from medianrl.learners.reinforce import Reinforce
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
@@ -36,11 +37,11 @@ _WIDEST_WINDOW = 2**24
 
 _MAGIC, _FRAME = b"mRL1", struct.Struct("<4sQ")
 TRAINING, EVALUATION, RESULT, REPORT, FAILURE = b"T", b"E", b"R", b"A", b"F"
-_REQUEST, _REPORT = struct.Struct("<cQQQ"), struct.Struct("<cqq")
+_REQUEST, _REPORT = struct.Struct("<cQQQQQ"), struct.Struct("<cqq")
 _EVALUATION_REQUEST = struct.Struct("<cQ?dd")
 EVALUATION_FIELDS: Fields = {"mean": (), "variance": ()}
 """Of an agent's returns."""
-LEARNERS: dict[str, type[Learner]] = {"reinforce": Reinforce}
+LEARNERS: dict[str, type[Learner]] = {"reinforce": Reinforce, "ppo": PPOLearner}
 """Those that an agent can run. The wire carries a name, never code."""
 _LONGEST_SPACE = 120
 _Word = Annotated[str, Field(max_length=200)]
@@ -101,15 +102,17 @@ def _unpack(head: struct.Struct, kind: bytes, body: bytes) -> tuple[tuple[Any, .
     return head.unpack_from(body)[1:], np.frombuffer(body, "<f8", offset=head.size)
 
 
-def encode_request(round: int, episodes: range, policy: Sequence[Floats], kind: bytes = TRAINING) -> bytes:
-    """`policy` is its parameters and its scaling."""
-    return _REQUEST.pack(kind, round, episodes.start, len(episodes)) + _pack(policy)
+def encode_request(
+    round: int, episodes: range, arrays: Sequence[Floats], kind: bytes = TRAINING, steps: int = 0, look: int = 0
+) -> bytes:
+    """The `arrays` are the policy's parameters, its scaling, and the extras that the learner takes."""
+    return _REQUEST.pack(kind, round, episodes.start, len(episodes), steps, look) + _pack(arrays)
 
 
-def decode_request(body: bytes, kind: bytes) -> tuple[int, range, Floats]:
-    """The round, the episodes and the policy's numbers."""
-    (round, first, count), numbers = _unpack(_REQUEST, kind, body)
-    return round, range(first, first + count), numbers
+def decode_request(body: bytes, kind: bytes) -> tuple[int, range, int, int, Floats]:
+    """The round, the episodes, the steps, the look and the arrays' numbers."""
+    (round, first, count, steps, look), numbers = _unpack(_REQUEST, kind, body)
+    return round, range(first, first + count), steps, look, numbers
 
 
 def encode_evaluation_request(evaluation: EvaluationRequest, arrays: Sequence[Floats]) -> bytes:
@@ -131,10 +134,14 @@ def decode_report(body: bytes, fields: Fields) -> tuple[Report | None, int]:
     (round, steps), numbers = _unpack(_REPORT, REPORT, body)
     if len(numbers) != count_numbers(fields):
         return None, steps
-    report, end = {"round": round}, 0
+    return {"round": round, **by_name(numbers, fields)}, steps
+
+
+def by_name(numbers: Floats, fields: Fields) -> dict[str, Any]:
+    values, end = {}, 0
     for name, shape in fields.items():
-        report[name] = numbers[end : (end := end + math.prod(shape))].astype(np.float64).reshape(shape)[()]
-    return report, steps
+        values[name] = numbers[end : (end := end + math.prod(shape))].astype(np.float64).reshape(shape)[()]
+    return values
 
 
 def count_numbers(fields: Fields) -> int:

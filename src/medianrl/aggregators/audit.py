@@ -1,0 +1,233 @@
+"""The audit: leave out the agents that lie, and risk little more than the geometric median does.
+
+docs/audit.md has the argument.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from medianrl.aggregators import evidence as tests
+from medianrl.aggregators.coordinatewise import coordinate_median
+from medianrl.aggregators.evidence import (
+    DOUBT,
+    PANEL,
+    SUSPICION,
+    Evidence,
+    News,
+    middle,
+    new_scratch,
+    remember,
+    run_tests,
+)
+from medianrl.aggregators.geometry import distances, pairwise_distances
+from medianrl.aggregators.median import GeometricMedian
+from medianrl.aggregators.rule import Aggregate, Context, Rule
+from medianrl.core.arrays import Floats, Ints, Singles, State, join_states, state_of
+from medianrl.core.streams import generator
+from medianrl.engine.compiling import kernel
+
+# Only the slow tests name an agent, and only if it stays this doubtful.
+_NAMED = 1.25
+_REASONS = {
+    tests.OPPOSED + 1: "its reports oppose the others'",
+    tests.ECHOING + 1: "its reports echo the others'",
+    tests.LONG + 1: "its reports are too long",
+    tests.SHORT + 1: "its reports are too short",
+    tests.DRIFTING: "it keeps pushing its own way",
+    tests.PEAKING: "it keeps pushing a few weights",
+    tests.FAILING: "its returns lag far behind",
+}
+_NAMING = np.array(list(_REASONS))
+_BY_PAIRS = np.isin(_NAMING, [tests.OPPOSED + 1, tests.ECHOING + 1, tests.DRIFTING, tests.PEAKING])
+# No coordinate's scale is taken to be below this share of the mean.
+_LEAST_SCALE = 0.05
+
+
+Whiten = Callable[[Singles], Singles]
+
+
+class Look(NamedTuple):
+    """What the audit needs to know of an algorithm's look at the reports."""
+
+    is_last: bool = True
+    """Of its round."""
+    whiten: Whiten | None = None
+    """Rows as the optimiser would weigh them, if it does more than scale each coordinate."""
+
+
+class Audited(Rule):
+    """`rule` on the reports that are believed, kept near the geometric median of all."""
+
+    rule: Rule
+    agents: int
+    tolerate: int
+    momentum: float
+    seed: int
+
+    def most_liars(self, rows: int) -> int:
+        return self.rule.most_liars(rows)
+
+    def ignores_axes(self) -> bool:
+        return self.rule.ignores_axes()
+
+    @cached_property
+    def _panels(self) -> Ints:
+        """Rows of agents, as even as they can be. The shorter ones end with -1."""
+        count = -(-self.agents // PANEL)
+        order = generator(self.seed, "panels").permutation(self.agents) if count > 1 else np.arange(self.agents)
+        return np.append(order, np.full(-self.agents % count, -1)).reshape(-1, count).T.copy()
+
+    def _places(self, senders: Ints) -> Ints:
+        """Each agent's row, or -1. A last entry serves the panels' padding. Stand-ins are nobody's."""
+        places = np.full(self.agents + 1, -1)
+        places[np.minimum(senders, self.agents)] = np.arange(len(senders))
+        places[-1] = -1
+        return places
+
+    def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
+        own, kept = state_of(state, "rule"), self._believed(rows, context.agents, state)
+        if self.rule.most_liars(count := int(kept.sum())) < 0:
+            count = len(rows)
+        context.figures["excluded"] = float(len(rows) - count)
+        if count == len(rows):
+            aggregate = self.rule(rows, context, own)
+        else:
+            liars = min(context.tolerate, self.rule.most_liars(count))
+            aggregate = self.rule(rows[kept], replace(context, agents=context.agents[kept], tolerate=liars), own)
+            weights = np.zeros(len(rows))
+            weights[kept] = math.nan if aggregate.weights is None else aggregate.weights
+            aggregate = _tethered(aggregate._replace(weights=weights), rows, context)
+        evidence = {name: array for name, array in state.items() if not name.startswith("rule/")}
+        return aggregate._replace(state=evidence | join_states({"rule": aggregate.state}))
+
+    def _believed(self, rows: Floats, senders: Ints, state: State) -> NDArray[np.bool_]:
+        """All but a minority: those in most doubt, from their past and from how their reports lie now."""
+        places, doubts = self._places(senders), np.zeros(len(rows))
+        past = state["doubts"] if state else np.zeros(self.agents)
+        lengths = distances(rows, np.zeros(rows.shape[1]))
+        for panel in self._panels:
+            present = places[panel] >= 0
+            if len(own := places[panel[present]]) > 2:
+                doubts[own] = _screened(past[panel[present]], lengths[own], pairwise_distances(rows[own]))
+        kept = np.ones(len(rows), bool)
+        if doubts.max() > 1:
+            worst = np.argsort(-doubts, kind="stable")[: min(self.tolerate, (int((places >= 0).sum()) - 1) // 2)]
+            kept[worst[doubts[worst] > 1]] = False
+        return kept
+
+    def record(self, aggregate: Aggregate, rows: Floats, senders: Ints, returns: Floats, look: Look) -> Aggregate:
+        """With the reports added to the evidence in its state, and without what only a minority ever asked for."""
+        state, size = dict(aggregate.state), rows.shape[1]
+        if "doubts" not in state:
+            state |= Evidence.empty(self.agents, size, self.momentum > 0)._asdict()
+            state |= {"doubts": np.zeros(self.agents), "private": np.zeros(size, bool)}
+        if not look.is_last or "pending" in state:  # a round's looks count as one report
+            pending = state.pop("pending").copy() if "pending" in state else np.zeros((self.agents, size))
+            _add_rows(pending, senders, rows)
+            state, rows = (state, pending[senders]) if look.is_last else (state | {"pending": pending}, rows)
+        if look.is_last:
+            state |= self._tested(state, rows, senders, returns, look.whiten)
+        return aggregate._replace(vector=np.where(state["private"], 0.0, aggregate.vector), state=state)
+
+    def _tested(self, state: State, rows: Floats, senders: Ints, claimed: Floats, whiten: Whiten | None) -> State:
+        evidence, size = Evidence._make(state[name].copy() for name in Evidence._fields), rows.shape[1]
+        (logs, returns), directions = np.full((2, self.agents), math.nan), np.zeros((self.agents, size), np.float32)
+        returns[senders] = claimed
+        remember(evidence, senders, rows, self.momentum, logs, directions)
+        if whiten:
+            moves = whiten(directions)
+        else:  # about as RMSprop would, but by a scale that liars cannot set
+            scale = coordinate_median(cast(Floats, evidence.magnitudes[senders]))
+            moves = directions / (scale / (scale.sum() / size or 1) + _LEAST_SCALE).astype(np.float32)
+        run_tests(evidence, self._panels, News(logs, returns, moves), self.tolerate, new_scratch())
+        private = np.zeros(size, bool)
+        _find_private(evidence.magnitudes, senders, self.tolerate, np.zeros(size, np.int32), private)
+        doubts = evidence.tests[:, DOUBT, : tests.FAILING].max(axis=1)  # a site with low returns still has a say
+        return evidence._asdict() | {"doubts": doubts, "private": private}
+
+    def verdicts(self, state: State) -> dict[int, str]:
+        if not state or (suspicions := state["tests"][:, SUSPICION, _NAMING]).max() <= _NAMED:
+            return {}
+        # Liars who copy one honest agent make a bloc of `tolerate` + 1, beside which all others look odd.
+        if ((suspicions.max(axis=1) <= 1) & (state["weights"][:, 0] > 0)).sum() <= self.tolerate + 1:
+            suspicions[:, _BY_PAIRS] = 0
+        (named,) = np.nonzero(suspicions.max(axis=1) > _NAMED)
+        return {agent: _REASONS[_NAMING[suspicions[agent].argmax()]] for agent in named.tolist()}
+
+
+@kernel
+def _add_rows(sums: Floats, senders: Ints, rows: Floats) -> None:
+    for row, agent in enumerate(senders):
+        for k in range(rows.shape[1]):
+            sums[agent, k] += rows[row, k]
+
+
+def _screened(doubts: Floats, lengths: Floats, gaps: Floats) -> Floats:
+    _screen(doubts, lengths, gaps, np.empty((4, PANEL)))
+    return doubts
+
+
+@kernel
+def _screen(doubts: Floats, lengths: Floats, gaps: Floats, scratch: Floats) -> None:
+    """Raise the doubts of reports that are far too long, and of all but one of any that nearly coincide."""
+    count, ordered, nearest, typical, values = len(doubts), scratch[0], scratch[1], scratch[2], scratch[3]
+    usual = middle(lengths, count, ordered)
+    if usual > 0:
+        for row in range(count):
+            values[row] = abs(math.log(lengths[row] / usual))
+        limit = 0.4 + 8 * middle(values, count, ordered)
+        for row in range(count):
+            doubts[row] = max(doubts[row], math.log(lengths[row] / usual) / limit)
+
+    for row in range(count):
+        typical[row] = middle(gaps[row], count, ordered)
+        nearest[row] = ordered[1]
+    # In few dimensions, honest reports often come close by chance. Their nearest neighbours show how close.
+    near, far = middle(nearest, count, ordered), tests.middle(typical, count, ordered)
+    for row in range(count):
+        for other in range(row):
+            if max(doubts[row], doubts[other]) <= 1 and gaps[row, other] < near / 2 * (near / far) ** 2:
+                doubts[row] = 1.01
+
+
+def _tethered(aggregate: Aggregate, rows: Floats, context: Context) -> Aggregate:
+    """Moved into the smallest ball around the median of all rows that holds most of them."""
+    median = GeometricMedian()(rows, context, {})
+    radius = np.sort(distances(rows, median.vector))[len(rows) // 2]
+    (gap,) = distances(aggregate.vector[None], median.vector)
+    if gap <= radius:
+        return aggregate
+    if not gap < math.inf:
+        return median._replace(state=aggregate.state)
+    assert aggregate.weights is not None
+    assert median.weights is not None
+    share = radius / gap
+    vector = share * aggregate.vector + (1 - share) * median.vector
+    return aggregate._replace(vector=vector, weights=share * aggregate.weights + (1 - share) * median.weights)
+
+
+@kernel
+def _find_private(magnitudes: Singles, senders: Ints, tolerate: int, counts: NDArray[np.int32], private: Any) -> None:
+    """Mark the coordinates that only a minority has ever touched, unless most agents have some of their own.
+
+    An optimiser would give them full steps, with no honest gradient to oppose them. That is how backdoors are built.
+    """
+    most, rare, owners = min(tolerate, len(senders) - tolerate - 1), 0, 0
+    for agent in senders:
+        for k in range(len(counts)):
+            counts[k] += magnitudes[agent, k] > 0
+    for k in range(len(counts)):
+        rare += 0 < counts[k] <= most
+    for agent in senders[: len(senders) if rare else 0]:
+        own = False
+        for k in range(len(counts)):
+            own |= (magnitudes[agent, k] > 0) & (counts[k] <= most)
+        owners += own
+    for k in range(len(counts) if 0 < owners <= tolerate else 0):
+        private[k] = 0 < counts[k] <= most

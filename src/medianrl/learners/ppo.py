@@ -1,0 +1,168 @@
+"""The PPO learner (Schulman et al., 2017): play a segment, and report gradients on it for as long as the server asks.
+
+A report's gradient has two parts, the clipped surrogate's and the shared critic's. Each is scaled to length 1, so that
+neither drowns the other in the median, and all honest agents speak equally loudly.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from medianrl.core.arrays import Floats, Ints, State, join_states, state_of
+from medianrl.core.messages import Fields, Replies, Request, Tampering
+from medianrl.core.streams import generator, stream_key
+from medianrl.engine.compiling import kernel, subroutine
+from medianrl.learners.base import STEPS_AT_ONCE, Learner, merge, split
+from medianrl.learners.critic import critic_for
+from medianrl.models.likelihood import entropy_slope, log_likelihood
+from medianrl.models.model import RANDOM, SAMPLED, Model, Policy
+from medianrl.options.schema import Options
+from medianrl.sampling.sampler import Sampler, SegmentJob, Segments
+
+# A ratio beyond e to this power is no news, and could overflow.
+_LARGEST_LOG_RATIO = 5.0
+# Advantages that differ by less than this share of the values' scale are rounding, which must not be scaled up.
+_ROUNDING = 1e-6
+
+
+class PPOLearner(Learner):
+    reads = ("gamma", "trace", "step_bonus", "minibatches", "clip_range", "entropy_bonus")
+    plays_segments = True
+
+    def __init__(self, model: Model, options: Options) -> None:
+        super().__init__(model, options)
+        self.critic = critic_for(model)
+
+    def offers(self) -> Fields:
+        moments = dict.fromkeys(("observation_mean", "observation_variance"), (self.model.observations.size,))
+        numbers = dict.fromkeys(("mean_return", "episodes", "value_mean", "value_variance", "divergence"), ())
+        return {"gradient": (self.model.size + self.critic.size,), **numbers, **moments}
+
+    def takes(self) -> Fields:
+        return {"critic": (self.critic.size,), "value_scaling": (2,)}
+
+    def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
+        """An agent whose segment failed, or who was not there to play it, has no report in the round's later looks."""
+        policy, failures = Policy(self.model, request.params, request.scaling), dict[int, str]()
+        if request.steps:
+            state, failures = self._play(request, policy, agents, state, sampler)
+        elif not state:
+            return Replies({}, {}, 0), state
+        critic = Policy(self.critic, request.extras["critic"], request.scaling)
+        groups = -(-state["rewards"].size // STEPS_AT_ONCE)
+        if min(groups, len(agents)) == 1:
+            replies, state = self._look(request, policy, critic, agents, state)
+        else:
+            parts = np.array_split(np.arange(len(agents)), min(groups, len(agents)))
+            replies, state = merge(
+                [self._look(request, policy, critic, *own) for own in split(agents, state, parts)], parts
+            )
+        return Replies(replies.reports, failures, request.steps * (len(agents) - len(failures))), state
+
+    def _play(
+        self, request: Request, policy: Policy, agents: Ints, state: State, sampler: Sampler
+    ) -> tuple[State, dict[int, str]]:
+        tampering, stream = request.tampering, stream_key(self.options.seed, "training", request.round)
+        job = SegmentJob(policy, stream, agents, request.steps, RANDOM if tampering.random_actions else SAMPLED)
+        job = job._replace(line=None if tampering == Tampering() else tampering)
+        segments, under_way, failures = sampler.play_segments(job, state_of(state, "episode"))
+        sound = np.array([agent not in failures for agent in agents.tolist()])
+        for field in segments:
+            field[~sound] = 0
+        ended, zeros = segments.ended.sum(axis=1), np.zeros(len(agents))
+        mean_return = np.where(segments.ended, segments.returns, 0).sum(axis=1) / np.maximum(ended, 1)
+        offsets = segments.observations - segments.observations[:, :1]  # a reading far from zero keeps its digits
+        return {
+            **segments._replace(rewards=tampering.reward_scale * segments.rewards + self.options.step_bonus)._asdict(),
+            **join_states({"episode": under_way}),
+            "round": np.where(sound, request.round, 0),
+            "episodes": state.get("episodes", zeros) + ended,
+            "mean_return": np.where(ended > 0, mean_return, state.get("mean_return", zeros)),
+            "observation_mean": segments.observations[:, 0] + offsets.mean(axis=1),
+            "observation_variance": offsets.var(axis=1),
+        }, failures
+
+    @np.errstate(all="ignore")  # the server drops a report that is not finite
+    def _look(
+        self, request: Request, policy: Policy, critic: Policy, agents: Ints, state: State
+    ) -> tuple[Replies, State]:
+        options, space, (shift, scale) = self.options, self.model.actions, request.extras["value_scaling"]
+        segments = Segments(*(state[name] for name in Segments._fields))
+        if request.steps:
+            outputs = self.model.forward(policy, segments.observations).outputs
+            state = state | {"log_likelihood": log_likelihood(space, outputs, segments.drawn)[0]}
+        steps = segments.rewards.shape[1]
+        epoch, minibatch = divmod(request.look, min(options.minibatches, steps))
+        if minibatch == 0:  # each epoch asks the improved critic again
+            state = state | self._advantages(critic, shift, scale, segments)
+        order = generator(options.seed, f"epoch {epoch}", request.round).permutation(steps)
+        chosen = np.sort(order[minibatch :: min(options.minibatches, steps)])
+        seen, advantages = segments.observations.take(chosen, axis=1), state["advantages"].take(chosen, axis=1)
+
+        outputs, pull_back = self.model.forward(policy, seen)
+        likelihood, scores = log_likelihood(space, outputs, segments.drawn.take(chosen, axis=1))
+        log_ratios = np.minimum(likelihood - state["log_likelihood"].take(chosen, axis=1), _LARGEST_LOG_RATIO)
+        ratios = np.exp(log_ratios)
+        is_clipped = np.where(advantages > 0, ratios > 1 + options.clip_range, ratios < 1 - options.clip_range)
+        slopes = np.where(is_clipped, 0, advantages * ratios)[..., None] * scores
+        if options.entropy_bonus:
+            slopes += options.entropy_bonus * entropy_slope(space, outputs)
+        values, pull_back_critic = self.critic.forward(critic, seen)
+        errors = (state["targets"].take(chosen, axis=1) - shift) / scale - values[..., 0]
+        _write_unit(errors, errors)  # they may be too large for float32
+        gradients = np.empty((len(agents), self.model.size + self.critic.size))
+        _write_unit(pull_back(slopes), gradients[:, : self.model.size])
+        _write_unit(pull_back_critic(errors[..., None]), gradients[:, self.model.size :])
+
+        columns = state | {"gradient": gradients, "divergence": np.maximum(ratios - 1 - log_ratios, 0).mean(axis=1)}
+        reports = {
+            agent: {"round": request.round} | {name: columns[name][row] for name in request.fields}
+            for row, agent in enumerate(agents.tolist())
+            if state["round"][row] == request.round
+        }
+        return Replies(reports, {}, 0), state
+
+    def _advantages(self, critic: Policy, shift: float, scale: float, segments: Segments) -> State:
+        """Generalised advantages (Schulman et al., 2016), standardised for each agent, and the critic's targets."""
+        values = shift + scale * self.critic.forward(critic, segments.observations).outputs[..., 0]
+        # The critic speaks for what a truncation, or the segment's end, cuts off.
+        cut = segments.ended.copy()
+        cut[:, -1] = True
+        following = np.roll(values, -1, axis=1)
+        following[cut] = shift + scale * self.critic.forward(critic, segments.following[cut][None]).outputs[0, :, 0]
+        advantages = segments.rewards + self.options.gamma * np.where(segments.terminated, 0, following) - values
+        _sum_tails(advantages, segments.ended, self.options.gamma * self.options.trace)
+        targets, deviation = values + advantages, advantages.std(axis=1, keepdims=True)
+        centred = advantages - advantages.mean(axis=1, keepdims=True)
+        return {
+            "advantages": np.where(deviation > _ROUNDING * scale, centred / deviation, 0),
+            "targets": targets,
+            "value_mean": targets.mean(axis=1),
+            "value_variance": targets.var(axis=1),
+        }
+
+
+@kernel
+def _write_unit(rows: Floats, units: Floats) -> None:
+    """Each row at length 1. Zero stays zero."""
+    for row in range(len(rows)):
+        factor = 1 / (math.sqrt(_square(rows[row])) or 1.0)
+        for k in range(rows.shape[1]):
+            units[row, k] = factor * rows[row, k]
+
+
+@subroutine
+def _square(row: Floats) -> float:
+    total = 0.0
+    for k in range(len(row)):
+        total += row[k] * row[k]
+    return total
+
+
+@kernel
+def _sum_tails(differences: Floats, ended: Any, decay: float) -> None:
+    for agent in range(len(differences)):
+        for time in range(differences.shape[1] - 2, -1, -1):
+            if not ended[agent, time]:
+                differences[agent, time] += decay * differences[agent, time + 1]

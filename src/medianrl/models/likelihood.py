@@ -1,0 +1,49 @@
+"""The probabilities that a model's outputs give to actions, for learners that look at the same actions again."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from medianrl.core.arrays import Floats, Singles
+from medianrl.core.spaces import ActionSpace, Box
+
+
+def log_likelihood(space: ActionSpace, outputs: Floats, drawn: Singles) -> tuple[Floats, Floats]:
+    """Each action's log-probability, but for a constant, and its derivatives by the outputs."""
+    if isinstance(space, Box):
+        mean, log_std = outputs[..., : space.size], outputs[..., space.size :]
+        precision = np.exp(-log_std)
+        noise = (drawn - mean) * precision
+        return -(noise * noise / 2 + log_std).sum(axis=-1), np.concatenate([noise * precision, noise * noise - 1], -1)
+    logs = log_softmax(space, outputs)
+    taken = np.concatenate([drawn[..., [head]] == np.arange(count) for head, count in enumerate(space.counts)], -1)
+    return (logs * taken).sum(axis=-1), taken - np.exp(logs)
+
+
+def entropy_slope(space: ActionSpace, outputs: Floats) -> Floats:
+    """The derivatives of the distribution's entropy by the outputs."""
+    if isinstance(space, Box):
+        return np.repeat([0.0, 1.0], space.size)
+    heads = _heads(space.counts, log_softmax(space, outputs))
+    return np.concatenate([np.exp(log) * ((np.exp(log) * log).sum(-1, keepdims=True) - log) for log in heads], -1)
+
+
+def divergence(space: ActionSpace, before: Floats, after: Floats) -> float:
+    """The mean Kullback-Leibler divergence from the distributions `before` to those `after`, a row each."""
+    if isinstance(space, Box):
+        (mean, log_std), (new_mean, new_log_std) = np.hsplit(before, 2), np.hsplit(after, 2)
+        widening, shift = new_log_std - log_std, (new_mean - mean) / np.exp(new_log_std)
+        return float((widening + (np.expm1(-2 * widening) + shift**2) / 2).sum() / len(before))
+    old, new = log_softmax(space, before), log_softmax(space, after)
+    return float((np.exp(old) * (old - new)).sum() / len(before))
+
+
+def log_softmax(space: ActionSpace, logits: Floats) -> Floats:
+    """For each of the space's choices in turn."""
+    assert not isinstance(space, Box)
+    heads = [head - head.max(axis=-1, keepdims=True) for head in _heads(space.counts, logits)]
+    return np.concatenate([head - np.log(np.exp(head).sum(axis=-1, keepdims=True)) for head in heads], -1)
+
+
+def _heads(counts: tuple[int, ...], outputs: Floats) -> list[Floats]:
+    return [outputs[..., start:stop] for start, stop in pairwise(np.cumsum((0, *counts)))]
