@@ -203,3 +203,20 @@ def test_the_verdict_is_stored_and_survives_a_resume(tmp_path, cli):
     assert stored.params.tobytes() == whole.params.tobytes()
     assert stored.agents.suspects() == whole.agents.suspects()
     assert sorted(whole.agents.suspects()) == [7, 8, 9]
+
+
+def test_a_liar_cannot_escape_by_missing_rounds_or_last_looks():
+    state = watch(LIES["own way"], rounds=200, present=lambda rng: np.arange(rng.choice([7, 10])))[2]
+    assert np.flatnonzero(state["doubts"] > 1).tolist() == [7, 8, 9]
+    audit, rng, state = audit_of(10), np.random.default_rng(0), {}
+    for round in range(1, 41):
+        for look, senders in ((Look(False), np.arange(10)), (Look(True), np.arange(7))):
+            rows = (SIGNAL + rng.normal(size=(10, SIZE)) + np.outer(np.arange(10) >= 7, PUSH))[senders]
+            aggregate = audit(rows, Context(senders, round, 4), state)
+            state = audit.record(aggregate, rows, senders, np.zeros(len(senders)), look).state
+    assert sorted(audit.verdicts(state)) == [7, 8, 9]
+
+
+def test_a_newcomer_is_believed():
+    rounds = iter(range(200))
+    assert not watch(None, liars=0, rounds=200, present=lambda rng: np.arange(9 + (next(rounds) > 150)))[1]

@@ -127,25 +127,31 @@ class Audited(Rule):
         if "doubts" not in state:
             state |= Evidence.empty(self.agents, size, self.momentum > 0)._asdict()
             state |= {"doubts": np.zeros(self.agents), "private": np.zeros(size, bool)}
-        if not look.is_last or "pending" in state:  # a round's looks count as one report
-            pending = state.pop("pending").copy() if "pending" in state else np.zeros((self.agents, size))
+        claimed = np.full(self.agents, math.nan)
+        claimed[senders] = returns
+        if not look.is_last or "pending" in state:  # the mean of an agent's looks is its report for the round
+            pending = state.pop("pending").copy() if "pending" in state else np.zeros((self.agents, size + 1))
             _add_rows(pending, senders, rows)
-            state, rows = (state, pending[senders]) if look.is_last else (state | {"pending": pending}, rows)
+            if look.is_last:
+                (senders,) = np.nonzero(pending[:, -1])
+                rows = pending[senders, :-1] / pending[senders, -1:]
+            else:
+                state["pending"] = pending
         if look.is_last:
-            state |= self._tested(state, rows, senders, returns, look.whiten)
+            state |= self._tested(state, rows, senders, claimed, look.whiten)
         return aggregate._replace(vector=np.where(state["private"], 0.0, aggregate.vector), state=state)
 
-    def _tested(self, state: State, rows: Floats, senders: Ints, claimed: Floats, whiten: Whiten | None) -> State:
+    def _tested(self, state: State, rows: Floats, senders: Ints, returns: Floats, whiten: Whiten | None) -> State:
         evidence, size = Evidence._make(state[name].copy() for name in Evidence._fields), rows.shape[1]
-        (logs, returns), directions = np.full((2, self.agents), math.nan), np.zeros((self.agents, size), np.float32)
-        returns[senders] = claimed
+        logs, directions = np.full(self.agents, math.nan), np.zeros((self.agents, size), np.float32)
         remember(evidence, senders, rows, self.momentum, logs, directions)
         if whiten:
             moves = whiten(directions)
         else:  # about as RMSprop would, but by a scale that liars cannot set
             scale = coordinate_median(cast(Floats, evidence.magnitudes[senders]))
-            moves = directions / (scale / (scale.sum() / size or 1) + _LEAST_SCALE).astype(np.float32)
-        run_tests(evidence, self._panels, News(logs, returns, moves), self.tolerate, new_scratch())
+            moves = np.divide(directions, scale / (scale.sum() / size or 1) + _LEAST_SCALE, dtype=np.float32)
+        news = News(logs, returns, moves, state["doubts"] <= 1, np.empty(size, np.float32))
+        run_tests(evidence, self._panels, news, self.tolerate, new_scratch())
         private = np.zeros(size, bool)
         _find_private(evidence.magnitudes, senders, self.tolerate, np.zeros(size, np.int32), private)
         doubts = evidence.tests[:, DOUBT, : tests.FAILING].max(axis=1)  # a site with low returns still has a say
@@ -163,7 +169,9 @@ class Audited(Rule):
 
 @kernel
 def _add_rows(sums: Floats, senders: Ints, rows: Floats) -> None:
+    """The last column counts them."""
     for row, agent in enumerate(senders):
+        sums[agent, -1] += 1
         for k in range(rows.shape[1]):
             sums[agent, k] += rows[row, k]
 

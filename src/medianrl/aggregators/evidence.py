@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from medianrl.core.arrays import Floats, Ints, Singles
 from medianrl.engine.compiling import inlined, kernel, subroutine
@@ -37,7 +38,7 @@ class Evidence(NamedTuple):
     magnitudes: Singles
     """A running sum of each coordinate's share in the reports. It is zero only if no report ever touched it."""
     sums: Singles
-    """A running sum of the directions of its moves."""
+    """A running sum of its moves' directions, less the mean direction, so that a round that it misses costs nothing."""
     weights: Floats
     """[agent, (of its momentum, of its sum)]"""
     cosines: Floats
@@ -64,6 +65,9 @@ class News(NamedTuple):
     returns: Floats
     moves: Singles
     """The newest gradients at length 1, and then as the optimiser would weigh them: it magnifies quiet directions."""
+    believed: NDArray[np.bool_]
+    centre: Singles
+    """Room for the mean direction of a panel's believed moves."""
 
 
 @kernel
@@ -108,6 +112,7 @@ def run_tests(evidence: Evidence, panels: Ints, news: News, tolerate: int, scrat
         panel = row[: len(row) - int(row[-1] < 0)]
         liars = min(tolerate, (len(panel) - 1) // 2)
         _add_news(evidence, panel, news, values, ordered, scores[0])
+        _add_moves(evidence, panel, news, scores[0])
         _measure_gaps(evidence, panel, gaps)
         for member in range(len(panel)):
             _score(evidence, panel, member, liars, gaps, values, ordered, scores[:, member])
@@ -130,15 +135,29 @@ def _add_news(evidence: Evidence, panel: Ints, news: News, logs: Floats, ordered
         if math.isnan(logs[member]):
             continue
         _add(evidence.lengths[agent], min(max(logs[member] - usual, -1.0), 1.0))
-        sums, move, factor = evidence.sums[agent], news.moves[agent], np.float32(1 / lengths[member])
-        evidence.weights[agent, 1] = _LASTING * evidence.weights[agent, 1] + 1
-        for k in range(len(sums)):
-            sums[k] = np.float32(_LASTING) * sums[k] + factor * move[k]
         for other in range(member):
             if not math.isnan(logs[other]):
                 cosine = _dot(news.moves[agent], news.moves[panel[other]]) / lengths[member] / lengths[other]
                 _add(evidence.cosines[agent, other], cosine)
                 _add(evidence.cosines[panel[other], member], cosine)
+
+
+@subroutine
+def _add_moves(evidence: Evidence, panel: Ints, news: News, lengths: Floats) -> None:
+    centre, count = news.centre, 0
+    centre[:] = 0
+    for member, agent in enumerate(panel):
+        if news.believed[agent] and not math.isnan(news.logs[agent]):
+            move, factor, count = news.moves[agent], np.float32(1 / lengths[member]), count + 1
+            for k in range(len(centre)):
+                centre[k] += factor * move[k]
+    share = np.float32(1 / max(count, 1))
+    for member, agent in enumerate(panel):
+        if not math.isnan(news.logs[agent]):
+            sums, move, factor = evidence.sums[agent], news.moves[agent], np.float32(1 / lengths[member])
+            evidence.weights[agent, 1] = _LASTING * evidence.weights[agent, 1] + 1
+            for k in range(len(sums)):
+                sums[k] = np.float32(_LASTING) * sums[k] + factor * move[k] - share * centre[k]
 
 
 @inlined
@@ -162,9 +181,8 @@ def _measure_gaps(evidence: Evidence, panel: Ints, gaps: Floats) -> None:
                 square = (first[k] - second[k]) * (first[k] - second[k]) + np.float32(1e-9)  # no denormal numbers
                 squares += square
                 peaks += square * square * (square * square)
-            # Sums are comparable only between agents that have reported about as often.
             ours, theirs = evidence.weights[agent, 1], evidence.weights[panel[other], 1]
-            growth = math.log(ours + theirs) / 2 if min(ours, theirs) > 0.7 * max(ours, theirs) else math.nan
+            growth = math.log(ours + theirs) / 2 if min(ours, theirs) > 0 else math.nan
             gaps[member, other] = gaps[other, member] = math.log(squares) / 2 - growth
             gaps[PANEL + member, other] = gaps[PANEL + other, member] = math.log(peaks) / 8 - growth
 

@@ -115,7 +115,9 @@ class Shampoo:
         for index, (own, shape) in enumerate(_places(self.blocks)):
             left, right = state[f"left{index}"], state[f"right{index}"]
             if (square := left.trace()) > 1e-200:
-                before, after = (_inverse_root(side / square, _DAMPING + 1 / state["steps"]) for side in (left, right))
+                before, after = (
+                    _inverse_root(side / square, _DAMPING + 1 / int(state["steps"])) for side in (left, right)
+                )
                 size = math.sqrt(max(square / whole, 1e-6) / math.prod(shape))
                 whitened[:, own] = (before @ rows[:, own].reshape(-1, *shape) @ after).reshape(len(rows), -1) / size
         return whitened

@@ -136,6 +136,12 @@ def located(error: Exception) -> str:
     return cause(error) + ("" if ours else f" ({Path(frame.filename).name}, line {frame.lineno})")
 
 
+def fault_in(task: Task, observations: Floats, rewards: Floats) -> str | None:
+    if fault := task.observations.fault(observations):
+        return f"an observation {fault}"
+    return None if (abs(rewards) < 1e38).all() else "a reward is a NaN or an infinity"
+
+
 class Player:
     """Owns environments, and serves one thread. Given an `instance`, it uses that alone, and leaves it open."""
 
@@ -194,14 +200,7 @@ class Player:
             failure = located(error)
         lengths[live] = len(earned)
         wave = Wave(lengths, np.reshape(earned, (-1, count)), np.array([*seen, rows]), np.array(taken), terminated)
-        return wave._replace(failure=failure or self._fault(wave), cut=bool(live))
-
-    def _fault(self, wave: Wave) -> str | None:
-        if fault := self._task.observations.fault(wave.observations):
-            return f"an observation {fault}"
-        if not (abs(wave.rewards) < 1e38).all():
-            return "a reward is a NaN or an infinity"
-        return None
+        return wave._replace(failure=failure or fault_in(task, wave.observations, wave.rewards), cut=bool(live))
 
     def close(self) -> None:
         while self._envs and self._instance is None:

@@ -5,19 +5,17 @@ lacks the instance, as after a resume, plays them again. If that leads elsewhere
 """
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import CancelledError
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from medianrl.core.arrays import Floats, State
+from medianrl.core.arrays import Floats, Singles, State, rows_of
 from medianrl.engine.noise import episode_keys
 from medianrl.envs.gym import GymTask, exits_as_errors
-from medianrl.sampling.gym_rollout import Instances, Vector, located
+from medianrl.sampling.gym_rollout import Instances, Vector, fault_in, located
 from medianrl.sampling.sampler import MOST_REPLAYED, Played, SegmentJob, Segments
 
 
@@ -33,12 +31,43 @@ def no_episodes(task: GymTask, agents: int) -> State:
     }
 
 
-@dataclass
 class _Seat:
-    """An instance, and where it stands."""
+    """An instance, and the episode that it is in."""
 
-    env: Instances | Vector
-    place: Any = None
+    def __init__(self, task: GymTask, env: Any) -> None:
+        self.env = Vector(task, env) if isinstance(env, VectorEnv) else Instances(task, env, task.make, 1)
+        self._task, self._reward, self._terminated = task, np.zeros((1, 1)), np.zeros(1, bool)
+        self.seed, self.age, self.earned, self.row = 0, 0, 0.0, np.zeros((1, task.observations.size))
+
+    def take_up(self, episode: State, row: Floats) -> None:
+        """Bring the instance to where the episode stands, or else end that. Observations go to `row` from now on."""
+        seed, age, self._history = int(episode["seed"]), int(episode["age"]), episode["actions"]
+        if age and not ((seed, age) == (self.seed, self.age) and np.array_equal(row, self.row)):
+            self.age, self.row = 0, row.copy()
+            if age <= len(self._history):
+                self.reset(seed)
+                actions = self._task.actions.to_env(self._history[:age])
+                while self.step(actions[self.age : self.age + 1], self._history[self.age]) and self.age < age:
+                    pass
+            age *= self.age == age and np.array_equal(row, self.row)
+        self.age, self.earned, self.row = age, float(episode["earned"]), row
+
+    def reset(self, seed: int) -> None:
+        self.seed, self.earned = seed, 0.0
+        self.env.reset([seed], self.row)
+
+    def step(self, action: Any, kept: Singles) -> bool:
+        """Whether the episode goes on. `kept` is the action as the policy gave it."""
+        if self.age < len(self._history):
+            self._history[self.age] = kept
+        self._terminated[0] = False
+        going = self.env.step(action, [0], self.row, self._reward, self._terminated)
+        self.reward, self.terminated = self._reward.item(), self._terminated.item()
+        self.age, self.earned = (
+            self.age + 1 if going and self.age + 1 < self._task.horizon else 0,
+            self.earned + self.reward,
+        )
+        return self.age > 0
 
 
 class SegmentPlayer:
@@ -50,141 +79,83 @@ class SegmentPlayer:
 
     def play(self, job: SegmentJob, under_way: State) -> Played:
         task, agents = self._task, job.agents.tolist()
-        own, record = (
-            {name: rows.copy() for name, rows in under_way.items()},
-            Segments.empty(task, len(agents), job.steps),
-        )
+        own = {name: rows.copy() for name, rows in under_way.items()}
+        played = Played(record := Segments.empty(task, len(agents), job.steps), own, {})
         keys = np.hstack([episode_keys(job.stream, agent, 0, 1) for agent in agents])
-        actor, failures, seats = (
-            job.policy.model.actor(job.policy, keys, job.mode),
-            dict[int, str](),
-            dict[int, _Seat](),
-        )
-        rows, ages, history = own["observation"], own["age"].tolist(), own["actions"]
+        actor, rows, seats = job.policy.model.actor(job.policy, keys, job.mode), own["observation"], dict[int, _Seat]()
 
-        def fail(lane: int, error: Exception | str) -> None:
-            failures[agents[lane]] = error if isinstance(error, str) else located(error)
-            seats.pop(lane, None)
-            ages[lane], rows[lane] = 0, 0.0
-            self._discard(self._name(agents[lane], job))
+        def on_each(lanes: Iterable[int], work: Callable[[int], str | None]) -> None:
+            """An agent whose work raises, or gives a fault, plays no further."""
+            for lane in list(lanes):
+                try:
+                    fault = work(lane)
+                except (Exception, SystemExit) as error:
+                    fault = _explained(error)
+                if fault:
+                    played.failures[agents[lane]], own["age"][lane], rows[lane] = fault, 0, 0.0
+                    seats.pop(lane, None)
+                    self._discard(self._name(agents[lane], job))
 
-        for lane, agent in enumerate(agents):
-            try:
-                with exits_as_errors():
-                    seats[lane] = self._seat(agent, job)
-                    ages[lane] *= self._take_up(seats[lane], {name: array[lane] for name, array in own.items()})
-            except Exception as error:
-                fail(lane, error)
-        fresh = np.zeros((len(agents), job.steps), bool)
-        rewards, terminated = np.zeros((len(agents), 1)), np.zeros(len(agents), bool)
-        views = [
-            (rows[lane : lane + 1], rewards[lane : lane + 1], terminated[lane : lane + 1])
-            for lane in range(len(agents))
-        ]
+        def take_up(lane: int) -> None:
+            seats[lane] = self._seat(agents[lane], job)
+            seats[lane].take_up(rows_of(own, lane), rows[lane : lane + 1])
 
+        def reset(lane: int) -> None:
+            seats[lane].reset(int(episode_keys(job.stream, agents[lane], time, 1)[1, 0] >> 1))
+
+        def step(lane: int) -> None:
+            seat = seats[lane]
+            if not seat.step(actions[lane : lane + 1], actor.actions[lane]):
+                record.ended[lane, time], record.terminated[lane, time] = True, seat.terminated
+            record.rewards[lane, time], record.returns[lane, time] = seat.reward, seat.earned
+
+        def put_down(lane: int) -> str | None:
+            own["seed"][lane], own["age"][lane], own["earned"][lane] = (
+                seats[lane].seed,
+                seats[lane].age,
+                seats[lane].earned,
+            )
+            seen = np.vstack([record.observations[lane], record.following[lane]])
+            return fault_in(task, seen, record.rewards[lane])
+
+        on_each(range(len(agents)), take_up)
         for time in range(job.steps):
             if self._stopping.is_set():
                 raise CancelledError
-            for lane in [lane for lane in seats if not ages[lane]]:
-                own["seed"][lane] = episode_keys(job.stream, agents[lane], time, 1)[1, 0] >> 1
-                try:
-                    with exits_as_errors():
-                        seats[lane].env.reset([int(own["seed"][lane])], views[lane][0])
-                    fresh[lane, time] = True
-                except Exception as error:
-                    fail(lane, error)
+            on_each([lane for lane, seat in seats.items() if not seat.age], reset)
             if not actor.act(rows, 2 * time):  # no action is taken on an observation that is not finite
-                for lane in list(seats):
-                    if fault := task.observations.fault(rows[lane]):
-                        fail(lane, f"an observation {fault}")
+                on_each(seats, lambda lane: fault_in(task, rows[lane], np.zeros(0)))
+                actor.act(rows, 2 * time)
             record.observations[:, time], record.drawn[:, time] = rows, actor.drawn
-            actions, terminated[:] = (
-                task.actions.to_env(np.nan_to_num(actor.actions) if failures else actor.actions),
-                False,
-            )
-            for lane, seat in list(seats.items()):
-                if ages[lane] < history.shape[1]:
-                    history[lane, ages[lane]] = actor.actions[lane]
-                try:
-                    going = _step(seat, actions[lane : lane + 1], *views[lane])
-                except Exception as error:
-                    fail(lane, error)
-                    continue
-                ages[lane] += 1
-                if not going or ages[lane] >= task.horizon:
-                    ages[lane], record.ended[lane, time] = 0, True
-            record.following[:, time], record.rewards[:, time], record.terminated[:, time] = (
-                rows,
-                rewards[:, 0],
-                terminated,
-            )
-
-        for lane, seat in list(seats.items()):
-            if fault := task.observations.fault(np.vstack([record.observations[lane], record.following[lane]])):
-                fail(lane, f"an observation {fault}")
-            elif not (abs(record.rewards[lane]) < 1e38).all():
-                fail(lane, "a reward is a NaN or an infinity")
-            else:
-                own["earned"][lane] = _add_up(
-                    record.rewards[lane], fresh[lane], own["earned"][lane], record.returns[lane]
-                )
-                seat.place = _place(own["seed"][lane], ages[lane], rows[lane])
-        own["age"][:] = ages
-        return Played(record, own, failures)
+            actions = task.actions.to_env(actor.actions)
+            on_each(seats, step)
+            record.following[:, time] = rows
+        on_each(seats, put_down)
+        return played
 
     def _name(self, agent: int, job: SegmentJob) -> Hashable:
         return (agent, job.line) if self._instance is None else None
 
     def _seat(self, agent: int, job: SegmentJob) -> _Seat:
         if (name := self._name(agent, job)) not in self._seats:
-            task = self._task
-            env = task.make(**task.settings_of(agent)) if self._instance is None else self._instance
-            self._seats[name] = _Seat(
-                Vector(task, env) if isinstance(env, VectorEnv) else Instances(task, env, task.make, 1)
-            )
+            env = self._task.make(**self._task.settings_of(agent)) if self._instance is None else self._instance
+            self._seats[name] = _Seat(self._task, env)
         return self._seats[name]
-
-    def _take_up(self, seat: _Seat, episode: State) -> bool:
-        """Bring the instance to where the episode stands, and say whether that worked."""
-        age, place, seat.place = int(episode["age"]), seat.place, None
-        if not age or place == _place(episode["seed"], age, episode["observation"]):
-            return True
-        if age > len(episode["actions"]):
-            return False
-        row = np.zeros((1, self._task.observations.size))
-        seat.env.reset([int(episode["seed"])], row)
-        for action in self._task.actions.to_env(episode["actions"][:age])[:, None]:
-            if not _step(seat, action, row, np.zeros((1, 1)), [False]):
-                return False
-        return np.array_equal(row[0], episode["observation"])
 
     def _discard(self, name: Hashable) -> None:
         """It may be broken for good."""
-        with suppress(KeyError):
-            seat = self._seats.pop(name)
-            if self._instance is None:
-                seat.env.close()
+        if (seat := self._seats.pop(name, None)) and self._instance is None:
+            seat.env.close()
 
     def close(self) -> None:
         for name in list(self._seats):
             self._discard(name)
 
 
-def _place(seed: Any, age: int, observation: Floats) -> tuple[int, int, bytes]:
-    return int(seed), age, observation.tobytes()
-
-
-def _step(seat: _Seat, action: Any, row: Floats, reward: Floats, terminated: Any) -> bool:
-    """Whether the episode goes on."""
+def _explained(error: BaseException) -> str:
+    """An exit from a signal's handler is raised again."""
     try:
-        return bool(seat.env.step(action, [0], row, reward, terminated))
-    except SystemExit:  # entering the block for every step would be slow
         with exits_as_errors():
-            raise
-
-
-def _add_up(rewards: Floats, fresh: Any, earned: float, returns: Floats) -> float:
-    """Write each step's return so far. An episode starts where `fresh` says, and before that has `earned` already."""
-    for time, (reward, starts) in enumerate(zip(rewards.tolist(), fresh.tolist(), strict=True)):
-        returns[time] = earned = reward + (0.0 if starts else earned)
-    return earned
+            raise error
+    except Exception as failure:
+        return located(failure)
