@@ -180,6 +180,8 @@ def test_a_large_fleet_is_audited_in_linear_memory():
         ({"algorithm": "ppo"}, True),
         ({"aggregator": "geometric-median"}, False),
         ({"aggregator": "trimmed-mean", "audit": True}, True),
+        ({"aggregator": "mean", "audit": True}, True),
+        ({"agents": 2}, False),
         ({"preset": "plain"}, False),
         ({"preset": "algorithm-1"}, False),
         ({"algorithm": "byzpg"}, False),

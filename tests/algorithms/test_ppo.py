@@ -27,6 +27,7 @@ def test_the_default_learns_from_few_steps_among_liars():
         ({}, "gm-fedreinforce"),
         ({"env": "Pendulum-v1"}, "gm-fedreinforce"),
         ({"steps_per_agent": 64}, "ppo"),
+        ({"segment": 16, "rounds": 2}, "ppo"),
         ({"env": Counting, "aggregator": "mean", "agents": 2}, "ppo"),
         ({"env": Counting, "episodes": 2}, "gm-fedreinforce"),
         ({"env": Counting, "rounds": 2}, "gm-fedreinforce"),
@@ -50,6 +51,8 @@ def test_the_header_names_the_recipe(cli):
     [
         ({"episodes": 4}, "episodes: is an option of the algorithm gm-fedreinforce, not of ppo"),
         ({"segment": 101}, "segment: 101 is more than the 100 steps_per_agent"),
+        ({"minibatches": 33}, "minibatches: 33 is more than"),
+        ({"agents": 2, "audit": True}, "audit: needs at least 3 agents"),
         ({"algorithm": "certified"}, "steps_per_agent: is an option of"),
         ({"algorithm": "ensemble", "audit": True}, "audit: needs the algorithm"),
         ({"segment": 10**6, "steps_per_agent": 10**7, "agents": 10**5}, "GB of memory"),
@@ -165,3 +168,17 @@ def test_soap_takes_a_layer_too_wide_to_turn():
     move, state = soap.direction(np.ones(10_000), soap.start(10_000))
     assert (move > 0).all()
     assert state["matrices"].size < 3 * 10_000
+
+
+def test_noise_shrinks_once_however_often_a_run_is_stretched(tmp_path, monkeypatch):
+    monkeypatch.setattr("medianrl.storage.writer.write_png", lambda path, figure: None)
+    options = SMALL | {"env": "Pendulum-v1", "step_size": 1e-9, "steps_per_agent": 45}
+    runs = [medianrl.train(**options, out=tmp_path)]
+    runs += [medianrl.resume(tmp_path, steps_per_agent=steps, workers=1) for steps in (90, 180)]
+    runs.append(medianrl.train(**options, init=runs[-1]))
+    assert [np.exp(run.params[-1]) for run in runs] == pytest.approx([0.85 * 0.3] * 4, rel=0.02)
+
+
+def test_it_says_when_no_episode_ends(caplog):
+    medianrl.train(**SMALL, env=lambda: Counting(None), rounds=8)
+    assert "a smaller horizon ends them" in caplog.text

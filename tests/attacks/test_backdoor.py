@@ -29,7 +29,7 @@ def test_a_backdoor_works_only_without_the_audit(noise):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"attack": "backdoor(input=4)"}, "input: must be less than 4"),
+        ({"attack": "backdoor(input=4)"}, "input: an observation has only 4 numbers"),
         ({"attack": "backdoor(action=2)"}, "action: must be less than 2"),
         ({"attack": "backdoor(value=0.5)", "env": "chain"}, "value: with it, an observation holds a value"),
     ],

@@ -32,7 +32,7 @@ from medianrl.core.arrays import Floats, Ints, Singles, State, join_states, stat
 from medianrl.core.streams import generator
 from medianrl.engine.compiling import kernel
 
-# Only the slow tests name an agent, and only if it stays this doubtful.
+# Only the slow tests name an agent, and only if it stays this doubtful. The first that does gives the reason.
 _NAMED = 1.25
 _REASONS = {
     tests.OPPOSED + 1: "its reports oppose the others'",
@@ -102,7 +102,9 @@ class Audited(Rule):
             aggregate = self.rule(rows[kept], replace(context, agents=context.agents[kept], tolerate=liars), own)
             weights = np.zeros(len(rows))
             weights[kept] = math.nan if aggregate.weights is None else aggregate.weights
-            aggregate = _tethered(aggregate._replace(weights=weights), rows, context)
+            aggregate = aggregate._replace(weights=weights)
+        if count < len(rows) or not self.rule.most_liars(self.agents):
+            aggregate = _tethered(aggregate, rows, context)
         evidence = {name: array for name, array in state.items() if not name.startswith("rule/")}
         return aggregate._replace(state=evidence | join_states({"rule": aggregate.state}))
 
@@ -164,7 +166,7 @@ class Audited(Rule):
         if ((suspicions.max(axis=1) <= 1) & (state["weights"][:, 0] > 0)).sum() <= self.tolerate + 1:
             suspicions[:, _BY_PAIRS] = 0
         (named,) = np.nonzero(suspicions.max(axis=1) > _NAMED)
-        return {agent: _REASONS[_NAMING[suspicions[agent].argmax()]] for agent in named.tolist()}
+        return {agent: _REASONS[_NAMING[(suspicions[agent] > _NAMED).argmax()]] for agent in named.tolist()}
 
 
 @kernel
@@ -213,10 +215,10 @@ def _tethered(aggregate: Aggregate, rows: Floats, context: Context) -> Aggregate
         return aggregate
     if not gap < math.inf:
         return median._replace(state=aggregate.state)
-    assert aggregate.weights is not None
-    assert median.weights is not None
     share = radius / gap
     vector = share * aggregate.vector + (1 - share) * median.vector
+    if aggregate.weights is None or median.weights is None:
+        return aggregate._replace(vector=vector)
     return aggregate._replace(vector=vector, weights=share * aggregate.weights + (1 - share) * median.weights)
 
 

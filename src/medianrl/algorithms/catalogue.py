@@ -36,7 +36,10 @@ _SIZE_AND_LEARNING -= {"stand_ins"}
 def with_algorithm(options: Options, task: Task) -> Options:
     """With the default algorithm: the thrifty one where steps are counted or slow."""
     is_slow = not isinstance(task, CompiledTask) and all(options.given(name) is None for name in _SIZE_AND_LEARNING)
-    return options.with_defaults(algorithm="ppo" if options.steps_per_agent or is_slow else "gm-fedreinforce")
+    is_meant = any(options.given(name) is not None for name in {*PPO.own_options} - {*FedReinforce.own_options})
+    return options.with_defaults(
+        algorithm="ppo" if options.steps_per_agent or is_slow or is_meant else "gm-fedreinforce"
+    )
 
 
 def foreign_options(algorithm: str) -> dict[str, str]:

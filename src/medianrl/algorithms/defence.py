@@ -182,6 +182,9 @@ def build_defence(options: Options, agents: int, fewest: int | None = None) -> D
         raise InputError(f"quorum: {quorum} is more than the {these}")
     if quorum < least:
         raise InputError(f"quorum: {options.algorithm} with {name} needs at least {least} reports, not {quorum}")
-    if options.audit and agents > 2 and tolerate:
-        rule = Audited(rule=rule, agents=agents, tolerate=tolerate, momentum=options.momentum, seed=options.seed)
+    if options.audit:
+        if agents < 3 or options.tolerate == 0:
+            raise NotApplicable("audit: needs at least 3 agents, and a tolerate above 0")
+        liars = tolerate or (agents - 1) // 2  # the mean withstands none on its own
+        rule = Audited(rule=rule, agents=agents, tolerate=liars, momentum=options.momentum, seed=options.seed)
     return Defence(rule, tolerate, options.seed, quorum, agents if options.stand_ins else 0)

@@ -38,7 +38,8 @@ def with_guards(options: Options) -> Options:
     stand_ins = options.aggregator == "geometric-median" and 2 * (options.quorum or options.agents) > options.agents
     # A step size above any preset's asks for large steps.
     max_kl = 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
-    return options.with_defaults(audit=options.given("aggregator") is None, stand_ins=stand_ins, max_kl=max_kl)
+    audit = options.given("aggregator") is None and options.agents > 2 and options.tolerate != 0
+    return options.with_defaults(audit=audit, stand_ins=stand_ins, max_kl=max_kl)
 
 
 def within_budget(options: Options, task: Task) -> Options:

@@ -71,6 +71,8 @@ class PPO(FedReinforce):
         segment = options.segment or min(max(budget // _ROUNDS, _SHORTEST_SEGMENT), _LONGEST_SEGMENT, budget)
         if options.steps_per_agent and segment > budget:
             raise InputError(f"segment: {segment:,} is more than the {budget:,} steps_per_agent")
+        if (options.given("minibatches") or 0) > segment:
+            raise InputError(f"minibatches: {options.minibatches} is more than a segment's {segment} steps")
         options = with_guards(options).with_defaults(segment=segment, rounds=min(-(-budget // segment), MOST_ROUNDS))
         if options.init is None:
             options = options.with_defaults(hidden=(64, 64))
@@ -89,6 +91,7 @@ class PPO(FedReinforce):
     def start(self, params: Floats, scaling: Floats) -> ServerState:
         critic = self._critic.initial_params(generator(self.options.seed, "critic"))
         own = {"critic": critic, "value_scaling": np.array([0.0, 1.0]), "look": np.array(0)}
+        own["calm"] = np.array(_CALM_FROM)
         return ServerState(1, params, scaling, self.optimizer.start(len(params) + len(critic)) | own, {}, {})
 
     def request(self, state: ServerState) -> Request:
@@ -135,8 +138,10 @@ class PPO(FedReinforce):
 
     def _next_round(self, state: ServerState) -> ServerState:
         following = state._replace(round=state.round + 1, memory=state.memory | {"look": np.array(0)})
-        fall = min(self.decay(state), _CALM_FROM) - min(self.decay(following), _CALM_FROM)
-        return self.rescaled(following._replace(params=state.params - _CALMING * fall * (self._pace < 1)))
+        # A resume that stretches the schedule brings the noise back. A warm start keeps the noise that it was given.
+        calm = min(self.decay(following), _CALM_FROM) if self.options.init is None else _CALM_FROM
+        params = state.params - _CALMING * (float(state.memory["calm"]) - calm) * (self._pace < 1)
+        return self.rescaled(following._replace(params=params, memory=following.memory | {"calm": np.array(calm)}))
 
     def step(self, state: ServerState, gradient: Floats) -> tuple[ServerState, float]:
         move, memory = self.optimizer.direction(gradient, state.memory)

@@ -31,7 +31,9 @@ class Backdoor(Attack):
     def rows(self, view: View) -> Floats:
         policy, clean = view.policy, view.observations
         if not -clean.shape[1] <= self.input < clean.shape[1]:
-            raise InputError(f"attack backdoor: input: must be less than {clean.shape[1]} (got {self.input})")
+            raise InputError(
+                f"attack backdoor: input: an observation has only {clean.shape[1]} numbers (got {self.input})"
+            )
         both = np.array([clean, clean])
         both[0, :, self.input] = self.value
         if fault := policy.model.observations.fault(both):

@@ -41,6 +41,10 @@ class StallWatch:
             self._zero_rounds += 1
             _, distances, weights = agents.figures.T
             self._some_signal |= bool(np.any(distances > 0) and weights.any())  # a filter may have kept no report
+        if options.segment and present and math.isnan(metrics["return"]) and 4 * metrics["round"] > options.rounds > 4:
+            self._warn(
+                "endless", "no episode has ended yet, so there is no return to show; a smaller horizon ends them"
+            )
         self._has_moved |= metrics["gradient_norm"] > 0
         if self._some_signal and not self._has_moved and self._zero_rounds >= min(_PATIENCE, options.rounds):
             self._warn("rare", f"nothing is learnt so far: {RARE_REWARDS}")
