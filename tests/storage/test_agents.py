@@ -46,8 +46,9 @@ def test_honest_runs_have_no_suspects(options, momentum):
 
 @pytest.mark.parametrize("momentum", [0, 0.8])
 @pytest.mark.parametrize("attack", ["sign-flip", "gaussian", "silent", "non-finite"])
-def test_crude_attackers_are_the_suspects(attack, momentum):
-    run = medianrl.train(**RECIPE, byzantine=3, attack=attack, momentum=momentum)
+@pytest.mark.parametrize("audit", [False, True])
+def test_crude_attackers_are_the_suspects(attack, momentum, audit):
+    run = medianrl.train(**RECIPE, audit=audit, byzantine=3, attack=attack, momentum=momentum)
     assert list(run.agents.suspects()) == [7, 8, 9]
 
 
@@ -77,9 +78,10 @@ def with_absences(view):
     ("agents", "byzantine", "attack"),
     [(10, 4, "mimic"), (11, 5, "mimic"), (10, 4, beyond_agent_0), (10, 4, between_two), (10, 7, with_absences)],
 )
-def test_liars_get_no_honest_agent_named(agents, byzantine, attack):
+@pytest.mark.parametrize("audit", [False, True])
+def test_liars_get_no_honest_agent_named(agents, byzantine, attack, audit):
     for seed in range(3):
-        run = medianrl.train(**RECIPE, agents=agents, byzantine=byzantine, attack=attack, seed=seed)
+        run = medianrl.train(**RECIPE, agents=agents, byzantine=byzantine, attack=attack, audit=audit, seed=seed)
         assert min(run.agents.suspects(), default=agents) >= agents - byzantine
 
 

@@ -33,7 +33,7 @@ from medianrl.core.streams import generator
 from medianrl.engine.compiling import kernel
 
 # Only the slow tests name an agent, and only if it stays this doubtful. The first that does gives the reason.
-_NAMED = 1.25
+_NAMED = 0.5
 _REASONS = {
     tests.OPPOSED + 1: "its reports oppose the others'",
     tests.ECHOING + 1: "its reports echo the others'",
@@ -44,7 +44,8 @@ _REASONS = {
     tests.FAILING: "its returns lag far behind",
 }
 _NAMING = np.array(list(_REASONS))
-_BY_PAIRS = np.isin(_NAMING, [tests.OPPOSED + 1, tests.ECHOING + 1, tests.DRIFTING, tests.PEAKING])
+# What is left of each suspicion when those above suspicion may be liars and one honest agent.
+_BESIDE_A_BLOC = 0.4 * np.isin(_NAMING, [tests.LONG + 1, tests.SHORT + 1, tests.FAILING])
 # No coordinate's scale is taken to be below this share of the mean.
 _LEAST_SCALE = 0.05
 
@@ -163,8 +164,8 @@ class Audited(Rule):
         if not state or (suspicions := state["tests"][:, SUSPICION, _NAMING]).max() <= _NAMED:
             return {}
         # Liars who copy one honest agent make a bloc of `tolerate` + 1, beside which all others look odd.
-        if ((suspicions.max(axis=1) <= 1) & (state["weights"][:, 0] > 0)).sum() <= self.tolerate + 1:
-            suspicions[:, _BY_PAIRS] = 0
+        if ((suspicions.max(axis=1) <= _NAMED) & (state["weights"][:, 0] > 0)).sum() <= self.tolerate + 1:
+            suspicions *= _BESIDE_A_BLOC
         (named,) = np.nonzero(suspicions.max(axis=1) > _NAMED)
         return {agent: _REASONS[_NAMING[(suspicions[agent] > _NAMED).argmax()]] for agent in named.tolist()}
 

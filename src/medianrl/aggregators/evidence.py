@@ -256,8 +256,8 @@ def _compare(
         if not math.isnan(news[agent] + excess):
             deviations = _DEVIATIONS * (1 + _WARM_UP / own[ROUNDS])
             own[DOUBT] = excess / (deviations * math.sqrt(variance)) if excess > least and own[ROUNDS] > 1 else 0.0
-            # A site that differs drifts too. That may cost it its say for a while, but not its name.
-            grave = own[DOUBT] * (excess > 2 * least or not DRIFTING <= test <= PEAKING)
+            # A site that differs has other lengths, and drifts. That may cost it its say for a while, but not its name.
+            grave = own[DOUBT] * (excess > 2 * least or not LONG <= test <= PEAKING) * (own[ROUNDS] > _WARM_UP + 1)
             # Liars who match one honest agent make scores look steady. An agent's own unsteadiness speaks for it.
             if grave and own[_CHANGE] > variance:
                 grave = excess / (deviations * math.sqrt(own[_CHANGE]))

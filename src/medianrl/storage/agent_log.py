@@ -51,6 +51,7 @@ class AgentLog:
         self._agents, self._figures, self._codes, self._reasons = agents, array("f"), array("I"), {"": 0}
         self.momentum = 0.0
         """The agents' momentum, which makes neighbouring rounds repeat each other's evidence."""
+        self.audited = False
 
     def __len__(self) -> int:
         return len(self._codes) // (2 * self._agents)
@@ -115,9 +116,9 @@ class AgentLog:
             return np.where(typical > 0, distance / typical, np.float32("nan"))
 
     def suspects(self) -> dict[int, str]:
-        """The agents that look faulty, each with the evidence. The audit's verdict comes before their distances."""
+        """The agents that look faulty, each with the evidence: the audit's verdict, or without one their distances."""
         dropped, found = self.dropped, {}
-        odd = self._odd_distances() | self._verdicts()
+        odd = self._verdicts() if self.audited else self._odd_distances()
         for agent in range(self._agents):
             notes, reasons = [], Counter(filter(None, dropped[:, agent]))
             if reasons.total() > _DROPPED_SHARE * len(self):

@@ -55,6 +55,7 @@ class Run:
         """What the server saw of each agent in each round."""
         log = self._agent_log()
         log.momentum = 0.0 if self.options.segment else self.options.momentum
+        log.audited = bool(self.options.audit)
         return log
 
     @exit_on_sigterm()
