@@ -48,6 +48,8 @@ _NAMING = np.array(list(_REASONS))
 _BESIDE_A_BLOC = 0.4 * np.isin(_NAMING, [tests.LONG + 1, tests.SHORT + 1, tests.FAILING])
 # No coordinate's scale is taken to be below this share of the mean.
 _LEAST_SCALE = 0.05
+# The doubt of a report that repeats another. Such go first, since only a minority can be left out.
+_COPY = 1e9
 
 
 Whiten = Callable[[Singles], Singles]
@@ -203,8 +205,8 @@ def _screen(doubts: Floats, lengths: Floats, gaps: Floats, scratch: Floats) -> N
     near, far = middle(nearest, count, ordered), tests.middle(typical, count, ordered)
     for row in range(count):
         for other in range(row):
-            if max(doubts[row], doubts[other]) <= 1 and gaps[row, other] < near / 2 * (near / far) ** 2:
-                doubts[row] = 1.01
+            if max(doubts[row], doubts[other]) < _COPY and gaps[row, other] < near / 2 * (near / far) ** 2:
+                doubts[other if doubts[other] > max(doubts[row], 1) else row] = _COPY
 
 
 def _tethered(aggregate: Aggregate, rows: Floats, context: Context) -> Aggregate:
