@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from medianrl.models.model import Policy as Policy
     from medianrl.storage.policy_file import load_policy as load_policy
     from medianrl.storage.spaces_file import write_spaces as write_spaces
+    from medianrl.training.cloning import clone as clone
     from medianrl.training.join import join as join
     from medianrl.training.loop import resume as resume
     from medianrl.training.loop import train as train
@@ -39,6 +40,7 @@ _HOMES = {
     "Sweep": "experiments.results",
     "TabularMDP": "envs.mdp",
     "certify": "training.run",
+    "clone": "training.cloning",
     "credentials": "transport.grpc.enrolment",
     "geometric_median": "aggregators.median",
     "join": "training.join",

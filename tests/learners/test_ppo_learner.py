@@ -27,7 +27,8 @@ class Fixed:
             rng.normal(size=(1, STEPS, 2)) if isinstance(space, Box) else rng.integers(2, size=(1, STEPS, space.size))
         )
         rewards = rng.normal(size=(1, STEPS))
-        self.segments = Segments(seen[:, :-1], following, np.float32(drawn), rewards, terminated, ended, rewards + 5)
+        steps = seen[:, :-1], following, np.float32(drawn), rewards, terminated, ended, rewards + 5
+        self.segments = Segments(*steps, *np.ones((3, 1, STEPS, 0), bool))
 
     def play_segments(self, job, under_way):
         return Played(self.segments, {}, {})

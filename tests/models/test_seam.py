@@ -20,7 +20,7 @@ PARAMS, HORIZON = np.array([0.0, 0.5, 3.0, 1.0]), 25
 
 
 class Logistic(Model):
-    scaled, clip, shapes = False, None, {"weight": (4,)}
+    scaled, clip, masked, shapes = False, None, None, {"weight": (4,)}
 
     def __init__(self, task):
         self.observations, self.actions, self.batches = task.observations, task.actions, []
@@ -29,18 +29,19 @@ class Logistic(Model):
         return {}
 
     def actor(self, policy, keys, mode):
-        def act(rows, counter=0):
+        def act(rows, counter=0, masks=None):
             draws = [np.random.default_rng([*key, counter]).random() for key in keys.T[: len(rows)]]
             actor.actions[: len(rows), 0] = draws < expit(rows @ policy.params)
             return True
 
         actor = SimpleNamespace(act=act, actions=np.zeros((keys.shape[1], 1), np.float32))
+        actor.drawn = actor.actions
         return actor
 
     def trace(self, policy, batch, mode):
         self.batches.append(batch)
-        seen, live = batch.observations[:-1], np.arange(len(batch.actions))[:, None] < batch.lengths
-        scores = (live * (batch.actions[..., 0] - expit(seen @ policy.params)))[..., None] * seen
+        seen, live = batch.observations[:-1], np.arange(len(batch.drawn))[:, None] < batch.lengths
+        scores = (live * (batch.drawn[..., 0] - expit(seen @ policy.params)))[..., None] * seen
         return SimpleNamespace(gradients=lambda weights: np.einsum("te,tep->p", weights[: len(scores)], scores)[None])
 
 
@@ -62,7 +63,7 @@ def test_a_batch_holds_whole_episodes_with_their_last_observation(playing):
         reference.reset()
         for time in range(length):
             reference.state = batch.observations[time, episode]
-            following, reward, terminated, *_ = reference.step(int(batch.actions[time, episode, 0]))
+            following, reward, terminated, *_ = reference.step(int(batch.drawn[time, episode, 0]))
             np.testing.assert_allclose(batch.observations[time + 1, episode], following, atol=1e-5)
             assert batch.rewards[time, episode] == reward
         assert batch.terminated[episode] == terminated
@@ -77,7 +78,7 @@ def test_the_learner_reports_the_reinforce_gradient(playing):
     for batch, report in zip(model.batches, replies.reports.values(), strict=True):
 
         def surrogate(params, batch=batch):
-            signs, live = 2 * batch.actions[..., 0] - 1, np.arange(len(batch.actions))[:, None] < batch.lengths
+            signs, live = 2 * batch.drawn[..., 0] - 1, np.arange(len(batch.drawn))[:, None] < batch.lengths
             return (live * np.log(expit(signs * (batch.observations[:-1] @ params))) * batch.returns).sum() / 20
 
         expected = [(surrogate(PARAMS + nudge) - surrogate(PARAMS - nudge)) / 2e-6 for nudge in 1e-6 * np.eye(4)]

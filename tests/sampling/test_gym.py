@@ -18,7 +18,6 @@ from scipy import special, stats
 
 import medianrl
 from medianrl.core.errors import NotApplicable
-from medianrl.storage.policy_file import encode_policy
 
 VECTOR = spaces.Box(-3, 3, (2,))
 NESTED = spaces.Dict(
@@ -123,7 +122,7 @@ def test_the_environment_gets_the_clipped_action_and_the_score_uses_the_raw_one(
 def test_every_action_is_in_its_space(space, tmp_path):
     log = []
     run = medianrl.train(env=lambda: Recording(VECTOR, space, log), **TINY | {"episodes": 8})
-    (tmp_path / "policy").write_bytes(encode_policy(run.policy))
+    (tmp_path / "policy").write_bytes(run.policy.encode())
     policy = medianrl.load_policy(tmp_path / "policy")
     actions = [action for episode in log for _, action, _ in episode]
     actions += [policy.act([1, 2]), policy.act([1, 2], greedy=True), *policy.act(np.ones((3, 2)))]

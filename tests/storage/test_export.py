@@ -14,7 +14,6 @@ from scipy import stats
 import medianrl
 from medianrl.envs.gym_inspection import read_spaces
 from medianrl.models.mlp import MLP
-from medianrl.storage.onnx_file import export_onnx
 
 VECTOR = spaces.Box(-9, 9, (3,))
 NESTED = spaces.Dict(
@@ -35,7 +34,7 @@ def random_policy(seen, actions, hidden=(5, 4), **settings):
 
 
 def run_onnx(policy, folder, observations):
-    file = export_onnx(policy, folder / "policy.onnx")
+    file = policy.export_onnx(folder / "policy.onnx")
     onnx.checker.check_model(file, full_check=True)
     session = onnxruntime.InferenceSession(file)
     feed = {

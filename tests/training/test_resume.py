@@ -297,7 +297,7 @@ def test_nothing_is_written_through_a_link(half, cli):
 
 def test_a_start_that_failed_can_be_repeated(cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "encode_policy", lambda *saved: sys.exit())
+        patch.setattr(medianrl.Policy, "encode", lambda *saved: sys.exit())
         with pytest.raises(SystemExit):
             medianrl.train(**JOB, out="run")
     assert "ended before its first checkpoint" in cli("resume", "run")[2]

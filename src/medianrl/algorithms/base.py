@@ -11,7 +11,6 @@ from medianrl.core.arrays import Floats, State
 from medianrl.core.messages import Fields, Request
 from medianrl.envs.task import Task
 from medianrl.learners.base import Learner
-from medianrl.models.mlp import MLP
 from medianrl.models.model import Model, Policy
 from medianrl.options.schema import Options
 
@@ -55,10 +54,12 @@ class Algorithm(ABC):
     """Whether it can run over a fleet: its server plays no episodes, and sends all agents the same policy."""
     takes_critic: ClassVar[bool] = False
     takes_audit: ClassVar[bool] = False
+    takes_modules: ClassVar[bool] = False
+    """Whether it can train any model, and not only the compiled network."""
     scales_observations: ClassVar[bool] = False
     """Whether `update` learns the observations' scaling. Only then is `scale_observations` on by default."""
 
-    model: MLP
+    model: Model
     """What each agent trains."""
     learner: Learner
     fields: Fields

@@ -52,10 +52,9 @@ def within_budget(options: Options, task: Task) -> Options:
 
 class FedReinforce(Algorithm):
     own_options: ClassVar[tuple[str, ...]] = (*EPISODIC, *STEPPING, "max_kl", "stand_ins")
-    can_serve = takes_critic = takes_audit = scales_observations = True
+    can_serve = takes_critic = takes_audit = takes_modules = scales_observations = True
 
     def __init__(self, options: Options, task: Task, model: Model, agents: int) -> None:
-        assert isinstance(model, MLP)
         self.options, self.task, self.model = options, task, model
         self.learner = Reinforce(model, options)
         measuring, counting = bool(options.scale_observations or options.max_kl), bool(options.steps_per_agent)
@@ -156,7 +155,8 @@ class FedReinforce(Algorithm):
         """With the scaling of its moments. After a warm start, the first layer undoes the change."""
         if not (self.options.scale_observations and state.moments):
             return state
-        params, scaling = state.params, scaling_from(state.moments, self.options.scaling)
+        params, scaling = state.params, self.model.fitted_scaling(scaling_from(state.moments, self.options.scaling))
         if self.options.init is not None:
+            assert isinstance(self.model, MLP)  # no other model is rescaled after a warm start
             params = self.model.undo_rescaling(params, state.scaling, scaling)
         return state._replace(params=params, scaling=scaling) if abs(params).max() < _LARGEST_PARAMETER else state

@@ -12,7 +12,7 @@ from medianrl.core.arrays import Floats, Singles, State
 from medianrl.core.errors import InputError
 from medianrl.engine.compiling import kernel, one_thread
 from medianrl.models.likelihood import divergence
-from medianrl.models.mlp import MLP
+from medianrl.models.model import Model
 
 _KEPT, _DAMPING = 0.99, 0.01
 _WIDEST, _WIDEST_TURNED = 1024, 384
@@ -50,18 +50,13 @@ OPTIMIZERS = {
 }
 
 
-def choose_optimizer(name: str, *models: MLP) -> Optimizer:
+def choose_optimizer(name: str, *models: Model) -> Optimizer:
     """For the parameters of the `models`, laid end to end."""
     if name in OPTIMIZERS:
         return OPTIMIZERS[name]
-    if name == "shampoo" and max(max(model.widths) for model in models) > _WIDEST:
+    blocks = tuple(block for model in models for block in model.blocks)
+    if name == "shampoo" and max(max(rows - 1, columns) for rows, columns in blocks) > _WIDEST:
         raise InputError(f"optimizer: shampoo takes layers of up to {_WIDEST:,} units, inputs and outputs")
-    blocks = tuple(
-        (shape[0] + model.biased, shape[1]) if len(shape) == 2 else (1, shape[0])
-        for model in models
-        for name, shape in model.shapes.items()
-        if not name.endswith("bias")
-    )
     optimizer = Shampoo(blocks) if name == "shampoo" else Soap(blocks)
     return Optimizer(optimizer.start, optimizer.direction, optimizer.whiten)
 
@@ -227,17 +222,12 @@ def _adam_in_place(gradient: Singles, mean: Singles, square: Singles, steps: int
         gradient[k] = np.float32(factor) * mean[k] / np.sqrt(square[k] + damping)
 
 
-def draw_probes(model: MLP, moments: Floats, rng: np.random.Generator) -> Floats:
-    """Made-up observations, since the server sees none: real numbers with the reported moments, and any category."""
-    rows, place = rng.normal(moments[0], np.sqrt(moments[1]), (_PROBES, moments.shape[1])), 0
-    for part in model.observations.parts:
-        if part.counts:
-            rows[:, place : place + part.size] = rng.integers(part.counts, size=(_PROBES, part.size)) + part.starts
-        place += part.size
-    return rows
+def draw_probes(model: Model, moments: Floats, rng: np.random.Generator) -> Floats:
+    """Made-up observations with the reported moments, since the server sees none."""
+    return model.observations.made_up(_PROBES, rng, moments[0], np.sqrt(moments[1]))
 
 
-def share_within(model: MLP, params: Floats, step: Floats, scaling: Floats, probes: Floats, max_kl: float) -> float:
+def share_within(model: Model, params: Floats, step: Floats, scaling: Floats, probes: Floats, max_kl: float) -> float:
     """How much of `step` keeps the mean Kullback-Leibler divergence of the actions within `max_kl`."""
     before, share = model.outputs(params, scaling, probes), 1.0
     for _ in range(_MOST_TRIES):

@@ -21,7 +21,6 @@ from medianrl.core.spaces import Box
 from medianrl.core.streams import generator
 from medianrl.envs.task import Task
 from medianrl.learners.ppo import PPOLearner
-from medianrl.models.mlp import MLP
 from medianrl.models.model import Model, Policy
 from medianrl.options.schema import MOST_ROUNDS, Options
 
@@ -45,12 +44,11 @@ _STEP_SIZE = 3e-3
 class PPO(FedReinforce):
     own_options = (
         *STEPPING,
-        *("max_kl", "stand_ins", "segment", "epochs", "minibatches", "clip_range", "entropy_bonus"),
+        *("max_kl", "stand_ins", "segment", "epochs", "minibatches", "clip_range", "entropy_bonus", "unroll"),
     )
     takes_critic = False
 
     def __init__(self, options: Options, task: Task, model: Model, agents: int) -> None:
-        assert isinstance(model, MLP)
         assert options.segment
         self.options, self.task, self.model, self._segment = options, task, model, options.segment
         self.learner = learner = PPOLearner(model, options)

@@ -21,7 +21,7 @@ from medianrl.sampling.sampler import Sampler
 
 
 class _VarianceReduced(FedReinforce):
-    can_serve = takes_critic = False
+    can_serve = takes_critic = takes_modules = False
     learner: Reinforce
     published: ClassVar[dict[str, Any]]
     """The settings of its authors' code for CartPole."""

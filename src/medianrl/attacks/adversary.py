@@ -16,8 +16,7 @@ from medianrl.core.errors import InputError
 from medianrl.core.messages import Replies, Report, Request, Tampering
 from medianrl.core.streams import generator, stream_key
 from medianrl.envs.task import Task
-from medianrl.models.mlp import MLP
-from medianrl.models.model import Policy
+from medianrl.models.model import Model, Policy
 from medianrl.options.plugins import build_named, copy_state, label, required_arguments
 from medianrl.options.schema import Options
 from medianrl.sampling.evaluation import open_sampler
@@ -75,7 +74,7 @@ Ask = Callable[[Request, Ints, State], tuple[Replies, State]]
 class Adversary:
     """Replaces the attackers' reports on their way to the server."""
 
-    def __init__(self, options: Options, defence: Defence, model: MLP, task: Task) -> None:
+    def __init__(self, options: Options, defence: Defence, model: Model, task: Task) -> None:
         self._options, self._defence, self._model, self._task = options, defence, model, task
         self._attack = build_attack(options.attack, options.agents, len(model.output_bias))
         self._name = f"attack {label(options.attack)}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from medianrl.core.arrays import Floats, Ints, State
 from medianrl.core.streams import generator
 from medianrl.engine.compiling import one_thread
-from medianrl.models.mlp import MLP
 from medianrl.models.model import Policy
 from medianrl.options.parsing import Checked
 from medianrl.options.plugins import logged
@@ -57,7 +56,7 @@ class View:
     @property
     def output_bias(self) -> range:
         """Where the last layer's bias lies in a gradient; for a table, the first state's logits."""
-        return cast(MLP, self.policy.model).output_bias
+        return self.policy.model.output_bias
 
     @property
     def observations(self) -> Floats:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from medianrl.training.run import Run
 
 # The options of a stored run that may be replaced when its policy is played.
-_OVERRIDES = ("env", "env_args", "agent_env_args", "horizon", "workers")
+_OVERRIDES = ("env", "env_args", "agent_env_args", "horizon", "policy", "torch_device", "workers")
 _RETURNS = "mean return {mean:.5g} over {episodes:,} {kind} episodes (deviation {std:.3g}, {min:.5g} to {max:.5g})"
 
 
@@ -123,11 +123,11 @@ def export(parser: Parser) -> Result:
     if asked.onnx is None:
         raise InputError("onnx: name the file to write, as in --onnx policy.onnx")
 
-    from medianrl.storage.onnx_file import export_onnx
+    from medianrl.models.module import ready_to_run
     from medianrl.storage.policy_file import read_policy
 
     policy, saved = read_policy(folder)
-    file = export_onnx(policy, asked.onnx, asked.overwrite)
+    file = ready_to_run(policy, asked.policy, None).export_onnx(asked.onnx, asked.overwrite)
     return _note_if_unfinished(saved, {"onnx": str(file)}, f"wrote {file}")
 
 
@@ -145,7 +145,9 @@ def check(parser: Parser) -> Result:
 def _add_run(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     for name in _OVERRIDES:
-        parser.add_option(Options, name, f"in place of the run's {name}" if name != "workers" else None)
+        parser.add_option(
+            Options, name, f"in place of the run's {name}" if name not in ("workers", "torch_device") else None
+        )
     parser.add_trust()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import getitem
@@ -17,6 +18,7 @@ MOST_UNITS = 1_000_000
 _LARGEST = float(np.finfo(np.float32).max)  # the policy runs in float32
 # Bounds this far apart stand for "unbounded", as float32's largest value often does.
 _WIDEST_RANGE = 1e18
+_SMALLEST_GREY_PICTURE = 8
 
 
 def numbers(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[Any]:
@@ -51,6 +53,12 @@ class Part:
     @cached_property
     def name(self) -> str:
         return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether neighbouring entries are taken to be alike. A small table of readings is none."""
+        is_grey = len(self.shape) == 2 and min(self.shape) >= _SMALLEST_GREY_PICTURE
+        return not self.counts and (is_grey or len(self.shape) > 2)
 
     def within(self, observation: Any) -> Any:
         try:
@@ -101,6 +109,21 @@ class Layout:
         return sum(part.size for part in self.parts if not part.counts)
 
     @cached_property
+    def places(self) -> tuple[slice, ...]:
+        """Where each part lies in a row."""
+        end = 0
+        return tuple(slice(end, end := end + part.size) for part in self.parts)
+
+    @cached_property
+    def is_real(self) -> NDArray[np.bool_]:
+        """For each entry of a row."""
+        return np.repeat([not part.counts for part in self.parts], [part.size for part in self.parts])
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(part.is_picture for part in self.parts)
+
+    @cached_property
     def is_flat(self) -> bool:
         """Whether an observation is its own row."""
         return not self.parts[0].path and len(self.parts[0].shape) < 2
@@ -113,18 +136,48 @@ class Layout:
         ]
         return np.concatenate(pieces, axis=-1, dtype=np.float64)
 
+    def made_up(self, count: int, rng: np.random.Generator, mean: Any = 0.0, deviation: Any = 1.0) -> Floats:
+        """Rows of normal real numbers, and of any category."""
+        rows = rng.normal(mean, deviation, (count, self.size))
+        for part, place in zip(self.parts, self.places, strict=True):
+            if part.counts:
+                rows[:, place] = rng.integers(part.counts, size=(count, part.size)) + part.starts
+        return rows
+
+    def nest(
+        self, leaves: Sequence[Any], mapping: Callable[..., Any] = dict, sequence: Callable[..., Any] = tuple
+    ) -> Any:
+        """Something for each part, arranged like an observation."""
+
+        def gather(items: list[tuple[tuple[str | int, ...], Any]]) -> Any:
+            if not items[0][0]:
+                return items[0][1]
+            keys = list(dict.fromkeys(path[0] for path, _ in items))
+            children = [gather([(path[1:], leaf) for path, leaf in items if path[0] == key]) for key in keys]
+            return sequence(children) if keys == list(range(len(keys))) else mapping(zip(keys, children, strict=True))
+
+        return gather([(part.path, leaf) for part, leaf in zip(self.parts, leaves, strict=True)])
+
     def fault(self, rows: Floats) -> str | None:
         """Why these rows are no observations, if they are not."""
-        if not (abs(rows) <= _LARGEST).all():
+        if rows.dtype.kind == "f" and not (abs(rows) <= _LARGEST).all():
             return "holds a NaN or an infinity"
-        place = 0
-        for part in self.parts:
+        for part, place in zip(self.parts, self.places, strict=True):
             if part.counts:
-                values = rows[..., place : place + part.size] - part.starts
+                values = rows[..., place] - part.starts
                 if ((values < 0) | (values >= part.counts) | (values != values.round())).any():
                     return "holds a value that its discrete space does not have"
-            place += part.size
         return None
+
+
+def _rows_of(actions: Any, batch: tuple[int, ...], shape: tuple[int, ...]) -> Floats:
+    """An action of one number may come with its axis or without."""
+    if math.prod(shape) == 1 and np.shape(actions) in (batch, (*batch, 1)):
+        shape = np.shape(actions)[len(batch) :]
+    rows = numbers("action", actions, batch + shape).reshape(*batch, -1).astype(np.float64)
+    if not np.isfinite(rows).all():
+        raise ValueError("action holds a NaN or an infinity")
+    return rows
 
 
 class _ActionSpace:
@@ -135,17 +188,60 @@ class _ActionSpace:
         return [actions[index, ...] for index in range(len(actions))]
 
 
+class _Choices(_ActionSpace):
+    """Actions that consist of choices, which a mask can forbid."""
+
+    counts: tuple[int, ...]
+    starts: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @cached_property
+    def width(self) -> int:
+        """The policy's outputs: a logit for each choice."""
+        return sum(self.counts)
+
+    def read_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> NDArray[np.bool_]:
+        """From a flag for each choice: all in one array, or an array for each component, as Gymnasium has them."""
+        if isinstance(mask, tuple if batch else tuple | list) and len(mask) == len(self.counts) > 1:
+            parts = zip(mask, self.counts, strict=True)
+            mask = np.concatenate([numbers("action_mask", part, (*batch, count)) for part, count in parts], -1)
+        flags = numbers("action_mask", mask, (*batch, self.width))
+        if (flags != (allowed := flags != 0)).any():
+            raise ValueError(
+                f"action_mask must hold 1 for an allowed action and 0 for others, not {reprlib.repr(mask)}"
+            )
+        if not np.logical_or.reduceat(allowed, self._firsts, axis=-1).all():
+            raise ValueError("action_mask allows no action")
+        return np.asarray(allowed)
+
+    def first_allowed(self, masks: NDArray[np.bool_]) -> Singles:
+        return np.column_stack([head.argmax(axis=1) for head in np.split(masks, self._firsts[1:], axis=1)])
+
+    def allows(self, masks: NDArray[np.bool_], rows: Singles) -> bool:
+        return bool(np.take_along_axis(masks, rows.astype(np.intp) + self._firsts, axis=-1).all())
+
+    def from_env(self, actions: Any, batch: tuple[int, ...] = ()) -> Singles:
+        """The rows that `to_env` turns into these actions."""
+        rows = _rows_of(actions, batch, self.shape) - self.starts
+        if ((rows < 0) | (rows >= self.counts) | (rows != rows.round())).any():
+            raise ValueError(f"action must be {in_words(self)}, not {reprlib.repr(actions)}")  # type: ignore[arg-type]
+        return rows.astype(np.float32)
+
+    @cached_property
+    def _firsts(self) -> NDArray[Any]:
+        return np.cumsum((0, *self.counts[:-1]))
+
+
 @dataclass(frozen=True)
-class Discrete(_ActionSpace):
+class Discrete(_Choices):
     """One of `count` whole numbers from `start` on."""
 
     count: int
     start: int = 0
     size = 1
 
-    @property
-    def counts(self) -> tuple[int, ...]:
-        return (self.count,)
+    def __post_init__(self) -> None:
+        vars(self).update(counts=(self.count,), starts=(self.start,), shape=())
 
     def to_env(self, rows: Singles) -> NDArray[Any]:
         return rows[:, 0].astype(np.int64) + self.start
@@ -155,7 +251,7 @@ class Discrete(_ActionSpace):
 
 
 @dataclass(frozen=True)
-class MultiDiscrete(_ActionSpace):
+class MultiDiscrete(_Choices):
     """An array of independent choices."""
 
     counts: tuple[int, ...]
@@ -190,6 +286,11 @@ class Box(_ActionSpace):
         return len(self.low)
 
     @property
+    def width(self) -> int:
+        """The policy's outputs: a mean for each number."""
+        return self.size
+
+    @property
     def dimensions(self) -> tuple[int, ...]:
         return (self.size,) if self.shape is None else self.shape
 
@@ -208,6 +309,10 @@ class Box(_ActionSpace):
         """Each component's centre and half-width. An unbounded one gets its allowed value nearest 0, and 1."""
         (low, high), bounded = np.clip([self.low, self.high], -1e300, 1e300), self.bounded(widest)
         return np.where(bounded, (low + high) / 2, np.clip(0, low, high)), np.where(bounded, (high - low) / 2, 1.0)
+
+    def from_env(self, actions: Any, batch: tuple[int, ...] = ()) -> Singles:
+        """The rows that `to_env` turns into these actions, once they are clipped."""
+        return _rows_of(actions, batch, self.dimensions).clip(self.low, self.high).astype(np.float32)
 
     def to_env(self, rows: Singles) -> NDArray[Any]:
         actions: NDArray[Any] = rows

@@ -19,7 +19,8 @@ from gymnasium.vector import VectorEnv
 
 from medianrl.core.errors import InputError, cause
 from medianrl.core.signals import SIGNAL_EXIT_CODES
-from medianrl.envs.gym_inspection import read_spaces, refuse_running_statistics, time_limit
+from medianrl.core.spaces import Box
+from medianrl.envs.gym_inspection import picture_type, read_spaces, refuse_running_statistics, time_limit
 from medianrl.envs.task import Task
 
 Result = TypeVar("Result")
@@ -116,6 +117,15 @@ class GymTask(Task):
     instances: list[Instance] = field(default_factory=list)
     """Each agent's one instance, if it is to have just one."""
 
+    def gives_masks(self) -> bool:
+        """A spare instance is reset to find out. Real equipment is left alone."""
+        if self.instances or isinstance(self.actions, Box):
+            return False
+        with suppress(Exception), closing(Instance()) as spare, exits_as_errors():  # playing reports it
+            spare.open(partial(self.make, **self.settings[0]))
+            return "action_mask" in spare.env.reset(seed=0)[1]
+        return False
+
     def close(self) -> None:
         while self.instances:
             self.instances.pop().close()
@@ -155,6 +165,7 @@ def gym_task(
             spaces, own_limit = instance.submit(_inspect, instance.env).result()
             if agent == 0:
                 (layout, actions), limit = spaces, own_limit
+                row_type = instance.submit(picture_type, instance.env).result() if layout.has_pictures else np.float64
             elif spaces != (layout, actions):
                 if len(arguments) == 1:
                     raise InputError("env: its instances must all have the same spaces")
@@ -172,9 +183,8 @@ def gym_task(
         if isinstance(source, EnvSpec) and not single_instances:
             make_vector = _own_vector(source, horizon, arguments, (layout, actions))
         rewards = None if reward_bound is None else (-reward_bound, reward_bound)
-        task = GymTask(
-            layout, actions, horizon, rewards, tuple(arguments), make, make_vector, is_vector or bool(make_vector)
-        )
+        making = tuple(arguments), make, make_vector, is_vector or bool(make_vector)
+        task = GymTask(layout, actions, horizon, rewards, *making, row_type=row_type)
         if single_instances:
             task.instances.extend(kept)
             opened.pop_all()

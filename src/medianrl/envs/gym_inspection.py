@@ -28,11 +28,25 @@ def read_spaces(env: Any) -> tuple[Layout, ActionSpace]:
     prefix = "single_" if isinstance(env, VectorEnv) else ""
     layout = Layout(tuple(_parts(getattr(env, f"{prefix}observation_space", None), ())))
     actions = _actions(getattr(env, f"{prefix}action_space", None))
-    outputs = actions.size if isinstance(actions, Box) else sum(actions.counts)
-    for name, count in (("observation", layout.width), ("action", outputs)):
+    for name, count in (("observation", layout.width), ("action", actions.width)):
         if not 0 < count <= MOST_UNITS:
             raise InputError(f"env: its {name} space needs {count:,} units; from 1 to {MOST_UNITS:,} are supported")
     return layout, actions
+
+
+def picture_type(env: Any) -> type[np.number[Any]]:
+    """The smallest type that holds its observations."""
+
+    def types(space: Any) -> list[Any]:
+        if isinstance(space, spaces.Tuple | spaces.Dict):
+            children = space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces
+            return [kind for child in children for kind in types(child)]
+        return [np.uint8 if isinstance(space, spaces.MultiBinary) else space.dtype]
+
+    common = np.result_type(
+        *types(env.single_observation_space if isinstance(env, VectorEnv) else env.observation_space)
+    )
+    return next((kind for kind in (np.uint8, np.float32) if np.can_cast(common, kind)), np.float64)
 
 
 def _parts(space: Any, path: tuple[str | int, ...]) -> Iterator[Part]:

@@ -60,7 +60,7 @@ def check_cell(options: Options, files: FileCache) -> CheckedCell:
         raise
     _check_liars(plan.options)
     if options.init is not None:
-        contents["init"] = plan.policy.model, plan.policy.params, plan.policy.scaling
+        contents["init"] = plan.policy.encode()
     return CheckedCell(
         portable_options(options, plan.task, files), plan.options, contents, idle_options(options, plan.task)
     )

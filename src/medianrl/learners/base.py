@@ -7,13 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from medianrl.core.arrays import Ints, State, rows_of
+from medianrl.core.arrays import Floats, Ints, State, rows_of
 from medianrl.core.messages import Fields, Replies, Request
+from medianrl.engine.compiling import kernel
 from medianrl.engine.lanes import WIDTH
 from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.task import Task
 from medianrl.learners.critic import critic_for, equations_size
-from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
 from medianrl.options.schema import Options
 from medianrl.sampling.sampler import GROUP_LIMIT, MOST_REPLAYED, Sampler
@@ -65,31 +65,57 @@ def merge(results: Sequence[tuple[Replies, State]], parts: Sequence[Ints]) -> tu
     return Replies(reports, failures, sum(each.steps for each in replies)), state
 
 
+def observed_moments(rows: Floats) -> Floats:
+    """The mean and the variance of each number of `rows[agent, step]`, as [2, agent, number]."""
+    moments = np.zeros((2, len(rows), rows.shape[2]))
+    _add_moments(rows, moments[0], moments[1])
+    return moments
+
+
+@kernel
+def _add_moments(rows: Floats, means: Floats, variances: Floats) -> None:
+    """Of the offsets from the first row, so that a reading far from zero keeps its digits."""
+    agents, steps, size = rows.shape
+    for agent in range(agents):
+        first, mean, variance = rows[agent, 0], means[agent], variances[agent]
+        for step in range(steps):
+            for k in range(size):
+                mean[k] += np.float64(rows[agent, step, k]) - first[k]
+        for k in range(size):
+            mean[k] /= steps
+        for step in range(steps):
+            for k in range(size):
+                offset = np.float64(rows[agent, step, k]) - first[k] - mean[k]
+                variance[k] += offset * offset
+        for k in range(size):
+            mean[k], variance[k] = first[k] + mean[k], variance[k] / steps
+
+
 def memory_needs(
-    model: MLP, task: Task, horizon: int, agents: int, episodes: int, critic: int, workers: int, segment: int = 0
+    model: Model, task: Task, horizon: int, agents: int, episodes: int, critic: int, workers: int, segment: int = 0
 ) -> dict[str, int]:
     """The bytes that a round takes on one machine, by cause. Episodes are played a group at a time."""
     busy, steps = min(workers, agents * math.ceil(episodes / GROUP_LIMIT)), task.planned_steps(horizon)
     # An agent's row is held in its report, its momentum, the attackers' view, the audit and the rule.
     # A worker packs and sends it.
     bytes_per_number = 8 * (10 * agents + 16 * busy)
+    seen = model.observations.size * np.dtype(task.row_type).itemsize + 8 * model.memory_size + model.mask_size
     if segment:
-        shared, seen = critic_for(model), model.observations.size
+        shared = critic_for(model)
         size, replayed = model.size + shared.size, min(horizon, MOST_REPLAYED) * model.actions.size
         return {
             f"agents, hidden: {agents:,} reports of {size:,} parameters": bytes_per_number * size,
             f"agents, segment: {agents:,} segments of {segment:,} steps": agents
-            * (segment * 64 * (seen + 4) + 12 * replayed)
+            * (segment * 8 * (seen + 32) + 12 * replayed)
             + 3 * max(segment, STEPS_AT_ONCE) * (model.bytes_per_step + shared.bytes_per_step),
         }
-    recorded = 0 if isinstance(task, CompiledTask) else 16 * model.observations.size
+    recorded = 0 if isinstance(task, CompiledTask) else 4 * seen * min(episodes, GROUP_LIMIT)
     lanes = min(max(episodes, 2 * WIDTH), GROUP_LIMIT) + WIDTH
     return {
         f"agents, hidden: {agents:,} reports of {model.size:,} parameters": bytes_per_number * model.size,
         f"agents, critic: {agents:,} critics": bytes_per_number * equations_size(critic)
         + 16 * critic * model.observations.width,
         f"horizon, hidden: recording episodes of {steps:,} steps": busy
-        * lanes
         * steps
-        * (model.bytes_per_step + recorded + 12),
+        * (lanes * (model.bytes_per_step + 12) + recorded),
     }

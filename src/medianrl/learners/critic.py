@@ -5,6 +5,7 @@ generalised advantage (Schulman et al., 2016): the tail sum of temporal differen
 times `trace`.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from medianrl.core.arrays import Floats, Ints, Singles, State
-from medianrl.core.spaces import Discrete
+from medianrl.core.spaces import Discrete, Layout, Part
 from medianrl.core.streams import generator
 from medianrl.engine.compiling import kernel, one_thread
 from medianrl.learners.estimators import Estimator
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Batch, Model
+from medianrl.models.module import Module
 
 # The share of its equations that a critic keeps from round to round, and their ridge per step.
 _KEPT, _RIDGE = 0.95, 1e-4
@@ -114,7 +116,14 @@ def _look_back(
         first += counts[group]
 
 
-def critic_for(model: Model) -> MLP:
-    """PPO's critic, which all agents share. It sees what the policy sees. Its one output is the scaled value."""
-    has_states = model.observations.size == 1 and not model.observations.reals
-    return MLP(model.observations, () if has_states else _CRITIC_LAYERS, Discrete(1), True, model.scaled, model.clip)
+def critic_for(model: Model) -> Model:
+    """PPO's critic, which all agents share. Its one output is the scaled value.
+
+    It sees what the policy sees, and then the policy's memory.
+    """
+    layout = Layout(model.observations.parts + (Part((model.memory_size,)),) * bool(model.memory_size))
+    if isinstance(model, Module) and layout.has_pictures:
+        critic = Module.of("cnn", layout, Discrete(1), model.code.device, _CRITIC_LAYERS)
+        return replace(critic, scaled=model.scaled, clip=model.clip)
+    has_states = layout.size == 1 and not layout.reals
+    return MLP(layout, () if has_states else _CRITIC_LAYERS, Discrete(1), True, model.scaled, model.clip)

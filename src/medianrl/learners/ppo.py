@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from medianrl.core.arrays import Floats, Ints, State, join_states, state_of
+from medianrl.core.arrays import Floats, Ints, Singles, State, join_states, state_of
 from medianrl.core.messages import Fields, Replies, Request, Tampering
 from medianrl.core.streams import generator, stream_key
 from medianrl.engine.compiling import kernel, subroutine
-from medianrl.learners.base import STEPS_AT_ONCE, Learner, merge, split
+from medianrl.learners.base import STEPS_AT_ONCE, Learner, merge, observed_moments, split
 from medianrl.learners.critic import critic_for
-from medianrl.models.likelihood import entropy_slope, log_likelihood
-from medianrl.models.model import RANDOM, SAMPLED, Model, Policy
+from medianrl.models.likelihood import allowed_only, entropy_slope, log_likelihood
+from medianrl.models.model import RANDOM, SAMPLED, Forward, History, Model, Policy
 from medianrl.options.schema import Options
 from medianrl.sampling.sampler import Sampler, SegmentJob, Segments
 
@@ -27,7 +27,7 @@ _ROUNDING = 1e-6
 
 
 class PPOLearner(Learner):
-    reads = ("gamma", "trace", "step_bonus", "minibatches", "clip_range", "entropy_bonus")
+    reads = ("gamma", "trace", "step_bonus", "minibatches", "clip_range", "entropy_bonus", "unroll")
     plays_segments = True
 
     def __init__(self, model: Model, options: Options) -> None:
@@ -49,7 +49,8 @@ class PPOLearner(Learner):
             state, failures = self._play(request, policy, agents, state, sampler)
         elif not state:
             return Replies({}, {}, 0), state
-        critic = Policy(self.critic, request.extras["critic"], request.scaling)
+        scaling = np.hstack([request.scaling, self.critic.no_scaling()[:, self.model.observations.size :]])
+        critic = Policy(self.critic, request.extras["critic"], scaling)
         groups = -(-state["rewards"].size // STEPS_AT_ONCE)
         if min(groups, len(agents)) == 1:
             replies, state = self._look(request, policy, critic, agents, state)
@@ -72,15 +73,16 @@ class PPOLearner(Learner):
             field[~sound] = 0
         ended, zeros = segments.ended.sum(axis=1), np.zeros(len(agents))
         mean_return = np.where(segments.ended, segments.returns, 0).sum(axis=1) / np.maximum(ended, 1)
-        offsets = segments.observations - segments.observations[:, :1]  # a reading far from zero keeps its digits
+        segments.masks[~sound] = True
+        mean, variance = observed_moments(segments.observations)
         return {
             **segments._replace(rewards=tampering.reward_scale * segments.rewards + self.options.step_bonus)._asdict(),
             **join_states({"episode": under_way}),
             "round": np.where(sound, request.round, 0),
             "episodes": state.get("episodes", zeros) + ended,
             "mean_return": np.where(ended > 0, mean_return, state.get("mean_return", zeros)),
-            "observation_mean": segments.observations[:, 0] + offsets.mean(axis=1),
-            "observation_variance": offsets.var(axis=1),
+            "observation_mean": mean,
+            "observation_variance": variance,
         }, failures
 
     @np.errstate(all="ignore")  # the server drops a report that is not finite
@@ -89,18 +91,22 @@ class PPOLearner(Learner):
     ) -> tuple[Replies, State]:
         options, space, (shift, scale) = self.options, self.model.actions, request.extras["value_scaling"]
         segments = Segments(*(state[name] for name in Segments._fields))
-        if request.steps:
-            outputs = self.model.forward(policy, segments.observations).outputs
-            state = state | {"log_likelihood": log_likelihood(space, outputs, segments.drawn)[0]}
         steps = segments.rewards.shape[1]
-        epoch, minibatch = divmod(request.look, min(options.minibatches, steps))
+        minibatches = min(options.minibatches, steps)
+        # With memory, a minibatch consists of runs of consecutive steps.
+        run = min(options.unroll, steps // minibatches) if self.model.memory_size else 1
+        if request.steps:
+            outputs = self._forward(policy, segments, np.arange(steps), run).outputs
+            state = state | {"log_likelihood": log_likelihood(space, outputs, segments.drawn)[0]}
+        epoch, minibatch = divmod(request.look, minibatches)
         if minibatch == 0:  # each epoch asks the improved critic again
             state = state | self._advantages(critic, shift, scale, segments)
-        order = generator(options.seed, f"epoch {epoch}", request.round).permutation(steps)
-        chosen = np.sort(order[minibatch :: min(options.minibatches, steps)])
-        seen, advantages = segments.observations.take(chosen, axis=1), state["advantages"].take(chosen, axis=1)
+        order = generator(options.seed, f"epoch {epoch}", request.round).permutation(-(-steps // run))
+        chosen = (run * np.sort(order[minibatch::minibatches])[:, None] + np.arange(run)).ravel()
+        chosen = chosen[chosen < steps]
+        advantages = state["advantages"].take(chosen, axis=1)
 
-        outputs, pull_back = self.model.forward(policy, seen)
+        outputs, pull_back = self._forward(policy, segments, chosen, run)
         likelihood, scores = log_likelihood(space, outputs, segments.drawn.take(chosen, axis=1))
         log_ratios = np.minimum(likelihood - state["log_likelihood"].take(chosen, axis=1), _LARGEST_LOG_RATIO)
         ratios = np.exp(log_ratios)
@@ -108,6 +114,7 @@ class PPOLearner(Learner):
         slopes = np.where(is_clipped, 0, advantages * ratios)[..., None] * scores
         if options.entropy_bonus:
             slopes += options.entropy_bonus * entropy_slope(space, outputs)
+        seen = _with_memory(segments.observations.take(chosen, axis=1), segments.memory.take(chosen, axis=1))
         values, pull_back_critic = self.critic.forward(critic, seen)
         errors = (state["targets"].take(chosen, axis=1) - shift) / scale - values[..., 0]
         _write_unit(errors, errors)  # they may be too large for float32
@@ -123,14 +130,25 @@ class PPOLearner(Learner):
         }
         return Replies(reports, {}, 0), state
 
+    def _forward(self, policy: Policy, segments: Segments, chosen: Ints, run: int) -> Forward:
+        """Over the `chosen` steps. Each run of them starts from the memory that it was played with."""
+        history = None
+        if self.model.memory_size:
+            follows = (chosen % run > 0) & ~segments.ended.take(chosen - 1, axis=1)
+            history = History(follows, segments.memory.take(chosen, axis=1))
+        outputs, pull_back = self.model.forward(policy, segments.observations.take(chosen, axis=1), history)
+        return Forward(allowed_only(outputs, segments.masks.take(chosen, axis=1)), pull_back)
+
     def _advantages(self, critic: Policy, shift: float, scale: float, segments: Segments) -> State:
         """Generalised advantages (Schulman et al., 2016), standardised for each agent, and the critic's targets."""
-        values = shift + scale * self.critic.forward(critic, segments.observations).outputs[..., 0]
+        seen = _with_memory(segments.observations, segments.memory)
+        values = shift + scale * self.critic.forward(critic, seen).outputs[..., 0]
         # The critic speaks for what a truncation, or the segment's end, cuts off.
         cut = segments.ended.copy()
         cut[:, -1] = True
         following = np.roll(values, -1, axis=1)
-        following[cut] = shift + scale * self.critic.forward(critic, segments.following[cut][None]).outputs[0, :, 0]
+        last = _with_memory(segments.following[cut], segments.remembered[cut])
+        following[cut] = shift + scale * self.critic.forward(critic, last[None]).outputs[0, :, 0]
         advantages = segments.rewards + self.options.gamma * np.where(segments.terminated, 0, following) - values
         _sum_tails(advantages, segments.ended, self.options.gamma * self.options.trace)
         targets, deviation = values + advantages, advantages.std(axis=1, keepdims=True)
@@ -141,6 +159,11 @@ class PPOLearner(Learner):
             "value_mean": targets.mean(axis=1),
             "value_variance": targets.var(axis=1),
         }
+
+
+def _with_memory(rows: Floats, memory: Singles) -> Floats:
+    """What the critic sees."""
+    return np.concatenate([rows, memory], axis=-1) if memory.shape[-1] else rows
 
 
 @kernel

@@ -12,7 +12,7 @@ from medianrl.core.errors import AgentFailure
 from medianrl.core.messages import Fields, Replies, Request
 from medianrl.core.streams import stream_key
 from medianrl.engine.compiling import kernel
-from medianrl.learners.base import Learner, merge, split
+from medianrl.learners.base import Learner, merge, observed_moments, split
 from medianrl.learners.critic import equations_size, refit, temporal_differences
 from medianrl.learners.estimators import NAMES, Estimator, weigh_steps
 from medianrl.models.model import RANDOM, SAMPLED, Batch, Model, Policy
@@ -135,8 +135,8 @@ def _moments(batch: Batch) -> Floats:
     if batch.observations is None:
         return np.asarray(batch.tape.moments)
     seen = batch.observations[np.arange(len(batch.observations))[:, None] < batch.lengths]
-    offsets = seen - seen[0]
-    return np.column_stack([seen[0] + offsets.mean(axis=0), len(seen) * offsets.var(axis=0)]).reshape(1, -1)
+    (mean,), (variance,) = observed_moments(seen[None])
+    return np.column_stack([mean, len(seen) * variance]).reshape(1, -1)
 
 
 def _sum_by_agent(

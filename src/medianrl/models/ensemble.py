@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from medianrl.aggregators.median import solve_median
-from medianrl.core.arrays import Floats
+from medianrl.core.arrays import Flags, Floats
+from medianrl.core.errors import InputError
 from medianrl.core.spaces import Box
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model, Policy
+from medianrl.models.module import Module
 
 # An odd offset between the members' keys, so that they draw independently.
 _APART = 0x632BE5AB
@@ -25,7 +27,7 @@ class Ensemble(Model):
     members: int
 
     def __post_init__(self) -> None:
-        for name in ("observations", "actions", "scaled", "clip"):
+        for name in ("observations", "actions", "scaled", "clip", "masked", "action_units", "hidden"):
             object.__setattr__(self, name, getattr(self.member, name))
 
     @staticmethod
@@ -49,6 +51,13 @@ class Ensemble(Model):
         return _Vote(self.member, policy.packed, keys, mode)
 
 
+def single_network(policy: Policy, owner: str) -> MLP | Module:
+    """The policy's model, for an `owner` that can use no other kind."""
+    if not isinstance(policy.model, MLP | Module):
+        raise InputError(f"{owner}: takes a single network, not this {type(policy.model).__name__.lower()}")
+    return policy.model
+
+
 class _Vote:
     """Takes the members' most common choice, the first member's in a tie, or the geometric median of real actions."""
 
@@ -58,9 +67,10 @@ class _Vote:
             model.actor(policy, keys + np.uint32(_APART * index % 2**32), mode) for index, policy in enumerate(policies)
         ]
         self.actions = self.drawn = np.zeros_like(self._members[0].actions)
+        self.memory = self._members[0].memory
 
-    def act(self, rows: Floats, counter: int = 0) -> bool:
-        if not all(member.act(rows, counter) for member in self._members):
+    def act(self, rows: Floats, counter: int = 0, masks: Flags | None = None) -> bool:
+        if not all(member.act(rows, counter, masks) for member in self._members):
             return False
         votes = np.stack([member.actions for member in self._members], axis=1)
         if self._choosing:

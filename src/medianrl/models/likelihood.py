@@ -4,8 +4,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from medianrl.core.arrays import Floats, Singles
+from medianrl.core.arrays import Flags, Floats, Singles
 from medianrl.core.spaces import ActionSpace, Box
+
+# Finite, so that it can be multiplied by a probability of 0.
+_FORBIDDEN = -1e300
+
+
+def allowed_only(outputs: Floats, masks: Flags | None) -> Floats:
+    """With no chance left for what the masks forbid."""
+    return outputs if masks is None or masks.all() else np.where(masks, outputs, _FORBIDDEN)
 
 
 def log_likelihood(space: ActionSpace, outputs: Floats, drawn: Singles) -> tuple[Floats, Floats]:

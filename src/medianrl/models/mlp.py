@@ -1,23 +1,24 @@
-"""The built-in model: a multilayer perceptron with tanh layers, under a softmax or a Gaussian."""
+"""The built-in model: a multilayer perceptron with tanh or ReLU layers, under a softmax or a Gaussian."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from medianrl.core.arrays import Floats, Ints, Singles
+from medianrl.core.arrays import Flags, Floats, Ints
 from medianrl.core.spaces import ActionSpace, Box, Layout
 from medianrl.engine.lanes import WIDTH
-from medianrl.engine.memory import lane_buffer, round_up
+from medianrl.engine.memory import round_up
 from medianrl.engine.noise import advanced
-from medianrl.models.distributions import act_on_rows
-from medianrl.models.model import GREEDY, Batch, Forward, Model, Policy
+from medianrl.models.distributions import Chooser, heads_of
+from medianrl.models.model import GREEDY, Batch, Forward, History, Model, Policy
 from medianrl.models.passes import CATEGORY, UNITS, Network
 from medianrl.models.tape import Tape, find_places
+from medianrl.options.schema import Activation
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,15 @@ class MLP(Model):
     scaled: bool = False
     clip: float | None = None
     action_units: tuple[Sequence[float], Sequence[float]] | None = None
-    """A Gaussian's centres and units: the environment gets `centre + unit * draw`, clipped. By default the box's."""
+    activations: tuple[Activation, ...] = ()
+    """One for each hidden layer. By default all are tanh."""
+    masked: bool | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.actions, Box):
-            centres, units = np.broadcast_to(self.action_units or self.actions.units(), (2, self.actions.size))
-            object.__setattr__(self, "action_units", (tuple(centres.tolist()), tuple(units.tolist())))
+        super().__post_init__()
+        object.__setattr__(self, "activations", self.activations or ("tanh",) * len(self.hidden))
+        if len(self.activations) != len(self.hidden):
+            raise ValueError("it needs one activation for each hidden layer")
 
     def describe(self) -> dict[str, Any]:
         return asdict(self) | {"members": 1}
@@ -43,8 +47,7 @@ class MLP(Model):
     @cached_property
     def widths(self) -> tuple[int, ...]:
         """From the inputs to the logits of the softmaxes, or the means of a Gaussian."""
-        outputs = self.actions.size if isinstance(self.actions, Box) else sum(self.actions.counts)
-        return (self.observations.width, *self.hidden, outputs)
+        return (self.observations.width, *self.hidden, self.actions.width)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -58,6 +61,12 @@ class MLP(Model):
             shapes["log_std"] = (self.actions.size,)
         return shapes
 
+    @property
+    def blocks(self) -> tuple[tuple[int, int], ...]:
+        """A layer's weights over its bias are one matrix."""
+        layers = [(inputs + self.biased, outputs) for inputs, outputs in pairwise(self.widths)]
+        return (*layers, *[(1, self.actions.size)] * isinstance(self.actions, Box))
+
     @cached_property
     def output_bias(self) -> range:
         """Where the last layer's bias lies; for a table, the first state's logits."""
@@ -67,17 +76,16 @@ class MLP(Model):
 
     @property
     def bytes_per_step(self) -> int:
-        """A bound on what the tape takes for one step, found without allocating anything."""
         return 4 * (self.observations.size + sum(width + 2 * UNITS for width in self.widths))
 
     def initial_params(self, rng: np.random.Generator) -> Floats:
         """Random hidden layers under a zero last layer: the first policy is uniform, or standard normal."""
         params = np.zeros(self.size)
         tensors = self.tensors(params)
-        for layer in range(len(self.hidden)):
-            weight = tensors[f"layer{layer}.weight"]
+        for layer, activation in enumerate(self.activations):
+            weight, gain = tensors[f"layer{layer}.weight"], 2 if activation == "relu" else 1
             active = len(weight) if layer else self.observations.size  # a category sets just one of its inputs
-            weight[:] = rng.normal(0, active**-0.5, weight.shape)
+            weight[:] = rng.normal(0, (active / gain) ** -0.5, weight.shape)
         return params
 
     @cached_property
@@ -102,11 +110,14 @@ class MLP(Model):
         times, episodes = live.nonzero()
         rows[columns[live]] = batch.observations[times, episodes]
         keys[:, columns[live]] = advanced(batch.keys[:, episodes], 2 * times)
-        actor = self.actor(policy, keys, mode)
-        actor.act(rows)
-        return Tape(policy.packed, self.packing.positions, actor.tape, batch.groups, batch.lengths)
+        actor, masks = self.actor(policy, keys, mode), None
+        if batch.masks is not None:
+            masks = np.ones((width, self.actions.width), bool)
+            masks[columns[live]] = batch.masks[times, episodes]
+        actor.act(rows, 0, masks)
+        return Tape(policy.packed, self.packing.positions, actor.tape, batch.groups, batch.lengths, masks=masks)
 
-    def forward(self, policy: Policy, rows: Floats) -> Forward:
+    def forward(self, policy: Policy, rows: Floats, history: History | None = None) -> Forward:
         (agents, count, size), network = rows.shape, policy.packed
         steps, (_, outputs, _, first) = agents * count, network.layers[-1, :4]
         actor = _Actor(network, np.zeros((2, steps), np.uint32), GREEDY)
@@ -126,10 +137,6 @@ class MLP(Model):
         values = by_step.astype(np.float64, order="C").reshape(-1, outputs)[:steps]
         return Forward(values.reshape(agents, count, outputs), pull_back)
 
-    def outputs(self, params: Floats, scaling: Floats, rows: Floats) -> Floats:
-        """For each row of observations: the logits, or the means and then the log deviations."""
-        return np.asarray(self.forward(Policy(self, params, scaling), rows[None]).outputs[0])
-
     def undo_rescaling(self, params: Floats, old: Floats, new: Floats) -> Floats:
         """The parameters that act under the `new` scaling as `params` do under the `old`."""
         tensors, real = self.tensors(params := params.copy()), self.packing.real_inputs
@@ -148,10 +155,10 @@ class Packing:
         encodes = model.scaled or model.clip is not None or seen.reals < seen.size
         widths = (*model.widths[:-1], 2 * outputs if isinstance(actions, Box) else outputs)
         layers, positions, row, offset = [], [], seen.size if encodes else 0, 0
-        for (inputs, units), used in zip(pairwise(widths), model.widths[1:], strict=True):
+        for (inputs, units), used, activation in zip_longest(pairwise(widths), model.widths[1:], model.activations):
             height, stride = round_up(inputs, UNITS), round_up(units, UNITS)
             bias = offset + height * stride
-            layers.append((inputs, units, row, row + height, offset, bias))
+            layers.append((inputs, units, row, row + height, offset, bias, activation == "relu"))
             positions.append((offset + stride * np.arange(inputs)[:, None] + np.arange(used)).ravel())
             if model.biased:
                 positions.append(bias + np.arange(units))
@@ -166,12 +173,7 @@ class Packing:
         limits = np.where(real, model.clip or np.inf, CATEGORY)
         self._unscaled = np.column_stack([places, categories, np.ones(len(places)), limits]).astype(np.float32)
         self.real_inputs, self.real_places = np.flatnonzero(real), places[real].astype(np.intp)
-        self._is_real = np.isin(np.arange(seen.size), self.real_places)
-        if isinstance(actions, Box):
-            bounds = np.clip([actions.low, actions.high], -3e38, 3e38)
-            self._heads = np.column_stack([*bounds, *np.array(model.action_units)]).astype(np.float32)
-        else:
-            self._heads = np.array(actions.counts, np.float32).reshape(-1, 1)
+        self._is_real, self._heads = seen.is_real & encodes, heads_of(model)
 
     def network(self, params: Floats, scaling: Floats) -> Network:
         weights, encoding = np.zeros(self._size, np.float32), self._unscaled.copy()
@@ -181,18 +183,12 @@ class Packing:
         return Network(weights, self._layers, self._rows, encoding, self._heads, scaling[0] * self._is_real)
 
 
-class _Actor:
+class _Actor(Chooser):
     """Runs the compiled network from Python, and leaves its activations on `tape`."""
 
     def __init__(self, network: Network, keys: NDArray[Any], mode: int) -> None:
-        self._network, self._mode, count = network, mode, keys.shape[1]
-        lanes = round_up(count, WIDTH)
-        self._keys = np.zeros((2, lanes), np.float32)
-        self._keys.view(np.uint32)[:, :count] = keys
-        self.tape = lane_buffer((lanes + WIDTH) * network.rows)
-        self._by_lane = np.empty((2 * len(network.heads), lanes), np.float32)
-        self.actions: Singles = self._by_lane[: len(network.heads)].T[:count]
-        self.drawn: Singles = self._by_lane[len(network.heads) :].T[:count]
+        super().__init__(network.heads, network.rows, keys, mode)
+        self._network = network
 
-    def act(self, rows: Floats, counter: int = 0) -> bool:
-        return act_on_rows(self._network, rows, self._keys, counter, self._mode, self.tape, self._by_lane)
+    def act(self, rows: Floats, counter: int = 0, masks: Flags | None = None) -> bool:
+        return self.with_network(self._network, rows, counter, masks)

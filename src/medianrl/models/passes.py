@@ -35,7 +35,8 @@ class Network(NamedTuple):
 
     weights: Singles
     layers: Ints
-    """Per layer: inputs, outputs, first input row, first output row, offset of the weights, offset of the bias."""
+    """Per layer: inputs, outputs, first input row, first output row, offset of the weights, offset of the bias,
+    and whether its activation is ReLU, not tanh."""
     rows: int
     """Rows in a tile."""
     encoding: Singles
@@ -94,7 +95,7 @@ def forward(network: Network, tape: Singles, start: int, tiles: int) -> None:
     weights, layers = network.weights, network.layers
     tile_size = network.rows * WIDTH
     for layer in range(len(layers)):
-        inputs, outputs, input_row, output_row, offset, bias = layers[layer]
+        inputs, outputs, input_row, output_row, offset, bias, rectified = layers[layer]
         stride = round_up(outputs, UNITS)
         for index in range((tiles + ABREAST - 1) // ABREAST):
             tile = start + index * ABREAST * tile_size
@@ -108,9 +109,13 @@ def forward(network: Network, tape: Singles, start: int, tiles: int) -> None:
                     prefetch(tape, place + tiles * tile_size)  # where the next step will write
             if layer < len(layers) - 1:
                 for beside in range(min(ABREAST, tiles - index * ABREAST)):
-                    for unit in range(outputs):
-                        place = target + beside * tile_size + unit * WIDTH
-                        store(tape, place, np.tanh(load(tape, place)))
+                    first = target + beside * tile_size
+                    if rectified:
+                        for unit in range(outputs):
+                            store(tape, first + unit * WIDTH, np.maximum(load(tape, first + unit * WIDTH), 0.0))
+                    else:
+                        for unit in range(outputs):
+                            store(tape, first + unit * WIDTH, np.tanh(load(tape, first + unit * WIDTH)))
 
 
 @subroutine
@@ -123,7 +128,7 @@ def backward(network: Network, sheet: Singles, columns: int, gradient: Floats, u
     weights, layers = network.weights, network.layers
     one, fetched = (filled(1.0),), 0
     for layer in range(len(layers) - 1, -1, -1):
-        inputs, outputs, input_row, output_row, offset, bias = layers[layer]
+        inputs, outputs, input_row, output_row, offset, bias, _ = layers[layer]
         stride = round_up(outputs, UNITS)
         below, above = input_row * SHEET_STRIDE, output_row * SHEET_STRIDE
         rest = upcoming[fetched:]
@@ -137,6 +142,7 @@ def backward(network: Network, sheet: Singles, columns: int, gradient: Floats, u
                 gradient[bias + group * UNITS + k] += total(row_sums[k])
         if layer == 0:
             return
+        rectified = layers[layer - 1, 6]
         for index in range((columns // WIDTH + ABREAST - 1) // ABREAST):
             column = index * ABREAST * WIDTH
             for group in range(round_up(inputs, UNITS) // UNITS):
@@ -145,7 +151,8 @@ def backward(network: Network, sheet: Singles, columns: int, gradient: Floats, u
                 for k in range(UNITS * ABREAST):
                     place = below + (group * UNITS + k // ABREAST) * SHEET_STRIDE + column + k % ABREAST * WIDTH
                     activation = load(sheet, place)
-                    store(sheet, place, sums[k] * (1.0 - activation * activation))
+                    slope = 1.0 * (activation > 0.0) if rectified else 1.0 - activation * activation
+                    store(sheet, place, sums[k] * slope)
 
 
 @inlined

@@ -1,28 +1,28 @@
-"""The policy that a run starts from: a new one, an earlier one, or given layers."""
+"""The policy that a run starts from: a new one, an earlier one, a wider one, or given layers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count, takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from medianrl.core.arrays import Floats
+from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import InputError
 from medianrl.core.spaces import Box
 from medianrl.envs.task import Task
 from medianrl.models.mlp import MLP
-from medianrl.models.model import Policy
-from medianrl.options.schema import Options
+from medianrl.models.model import Model, Policy
+from medianrl.models.module import Module
+from medianrl.options.schema import Activation, Options
 
+Network = TypeVar("Network", MLP, Module)
 # Beyond this, scores or logits overflow float32.
 _LEAST_EXPLORATION = 1e-12
 
 
-def given_policy(init: Any, task: Task, table: bool) -> Policy:
-    """From a `Policy`, a list of (weight, bias), or tensors named like those of policy.safetensors."""
-    if isinstance(init, Policy):
-        return init
+def from_layers(init: Any, task: Task, activations: tuple[Activation, ...] = (), table: bool = False) -> Policy:
+    """From a list of (weight, bias), or tensors named like those of policy.safetensors."""
     try:
         if not isinstance(init, Mapping):
             init = {
@@ -35,11 +35,18 @@ def given_policy(init: Any, task: Task, table: bool) -> Policy:
         weights = [tensors[name] for name in takewhile(tensors.__contains__, map("layer{}.weight".format, count()))]
         hidden = tuple(weight.shape[1] for weight in weights[:-1])
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
-        raise InputError(f"init: must be a run, a policy, or a list of (weight, bias) arrays ({error})") from None
-    model = MLP(task.observations, hidden, task.actions, biased=not table)
-    if isinstance(task.actions, Box):
-        model = replace(model, action_units=([0.0], [1.0]))
-        tensors.setdefault("log_std", np.log(task.actions.units()[1] / 4))
+        raise InputError(
+            f"init: must be a run, a policy, a controller, a model or a list of (weight, bias) ({error})"
+        ) from None
+    model = MLP(
+        task.observations,
+        hidden,
+        task.actions,
+        biased=not table,
+        activations=activations * len(hidden) if len(activations) == 1 else activations,
+    )
+    model, log_std = in_raw_units(model)
+    tensors = log_std | tensors
     for name in tensors.keys() - model.shapes.keys():
         raise InputError(f"init: has a tensor {name!r}; expected {', '.join(model.shapes)}")
     for name, shape in model.shapes.items():
@@ -52,46 +59,70 @@ def given_policy(init: Any, task: Task, table: bool) -> Policy:
     return Policy(model, np.concatenate([tensors[name].ravel() for name in model.shapes]))
 
 
-def first_model(options: Options, task: Task, given: Policy | None) -> MLP:
-    """A given policy keeps its shape and starts with its scaling, so that it acts as it did."""
+def in_raw_units(model: Network) -> tuple[Network, State]:
+    """For a network whose outputs are actions as they are: its model, and any deviations to start with."""
+    if not isinstance(model.actions, Box):
+        return model, {}
+    return replace(model, action_units=([0.0], [1.0])), {"log_std": np.log(model.actions.units()[1] / 4)}
+
+
+def new_network(options: Options, task: Task) -> MLP | Module:
+    """The one that `policy`, `hidden` and `activation` describe."""
+    layout, hidden, activation = task.observations, options.hidden, options.activation
+    if options.policy is not None:
+        return Module.of(options.policy, layout, task.actions, options.torch_device, hidden, activation)
+    is_table = task.has_states and not hidden and not isinstance(task.actions, Box)
+    return MLP(layout, hidden, task.actions, not is_table, activations=(activation,) * len(hidden))
+
+
+def first_model(options: Options, network: MLP | Module, is_given: bool) -> MLP | Module:
+    """With the options' handling of inputs. A given network starts with its scaling, so that it acts as it did."""
     scaled = bool(options.scale_observations)
-    if not given:
-        is_table = task.has_states and not options.hidden and not isinstance(task.actions, Box)
-        return MLP(task.observations, options.hidden, task.actions, not is_table, scaled, options.observation_clip)
-    model = single_network(given, "init")
-    if options.hidden != model.hidden:
-        raise InputError(f"hidden: the policy in init has {list(model.hidden)}, not {list(options.hidden)}")
-    if scaled and (options.observation_clip or not options.max_kl):
-        raise InputError("scale_observations: a warm start with clipped inputs, or without max_kl, keeps the scaling")
-    return replace(model, scaled=scaled or model.scaled, clip=options.observation_clip)
+    if is_given and scaled and not can_rescale(options, network):
+        raise InputError(
+            "scale_observations: a warm start with clipped inputs, with a module or without max_kl keeps the scaling"
+        )
+    return replace(network, scaled=scaled or network.scaled, clip=options.observation_clip, masked=options.action_masks)
 
 
-def single_network(policy: Policy, owner: str) -> MLP:
-    """The policy's model, for an `owner` that can use no other kind."""
-    if not isinstance(policy.model, MLP):
-        raise InputError(f"{owner}: takes a single network, not this {type(policy.model).__name__.lower()}")
-    return policy.model
+def can_rescale(options: Options, network: Model | None) -> bool:
+    """Whether a warm start's first layer can undo a new scaling."""
+    return bool(options.max_kl) and not options.observation_clip and not isinstance(network, Module)
 
 
-def first_policy(options: Options, model: MLP, given: Policy | None, rng: np.random.Generator) -> Policy:
+def widened(policy: Policy, hidden: tuple[int, ...], rng: np.random.Generator) -> Policy:
+    """The same function with wider layers. New units start with random inputs, and nothing listens to them yet."""
+    assert isinstance(policy.model, MLP)
+    model = replace(policy.model, hidden=hidden)
+    tensors = model.tensors(params := model.initial_params(rng))
+    for name, old in policy.model.tensors(policy.params).items():
+        tensors[name][..., : old.shape[-1]] = 0
+        tensors[name][tuple(map(slice, old.shape))] = old
+    return Policy(model, params, policy.scaling)
+
+
+def first_policy(options: Options, model: MLP | Module, given: Policy | None, rng: np.random.Generator) -> Policy:
     params = given.params.copy() if given else model.initial_params(rng)
     if options.exploration:
         if not _LEAST_EXPLORATION <= options.exploration <= 1 / _LEAST_EXPLORATION:
             raise InputError(f"exploration: must be from {_LEAST_EXPLORATION:g} to {1 / _LEAST_EXPLORATION:g}")
-        _set_exploration(model, params, options.exploration)
-    if given and options.max_kl and isinstance(model.actions, Box):
+        model = with_exploration(model, params, options.exploration)
+    if given and options.max_kl and isinstance(model, MLP) and isinstance(model.actions, Box):
         model = _move_to_units(model, model.actions, params)
     return Policy(model, params, given.scaling if given else None)
 
 
-def _set_exploration(model: MLP, params: Floats, exploration: float) -> None:
-    """Neither changes the greedy action."""
+def with_exploration(model: MLP | Module, params: Floats, exploration: Any) -> MLP | Module:
+    """Set a Gaussian's deviations, or divide the logits. It changes `params`, but never the greedy action."""
     tensors = model.tensors(params)
     if isinstance(model.actions, Box):
         tensors["log_std"][:] = np.log(exploration / np.array(model.action_units)[1])
+    elif isinstance(model, Module):
+        return replace(model, temperature=model.temperature * exploration)
     else:
         for name, tensor in tensors.items():
             tensor /= exploration if name.startswith(f"layer{len(model.hidden)}.") else 1
+    return model
 
 
 def _move_to_units(model: MLP, box: Box, params: Floats) -> MLP:

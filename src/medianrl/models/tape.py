@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from medianrl.core.arrays import Floats, Ints, Singles
+from medianrl.core.arrays import Flags, Floats, Ints, Singles
 from medianrl.engine.compiling import kernel, subroutine
 from medianrl.engine.lanes import WIDTH
 from medianrl.engine.memory import lane_buffer, load, round_up, store
+from medianrl.models.likelihood import allowed_only
 from medianrl.models.passes import COLUMNS, SHEET_STRIDE, Network, backward, forward
 
 
@@ -48,6 +49,8 @@ class Tape:
     """Scratch memory for the backward pass, if the caller keeps some."""
     measured: int = 0
     """How many of an observation's numbers `gradients` is to take the moments of: none or all."""
+    masks: Flags | None = None
+    """[column, choice]"""
 
     def gradients(self, weights: Floats) -> Floats:
         size, sheet = len(self.network.weights), new_sheet(self.network) if self.sheet is None else self.sheet
@@ -82,9 +85,10 @@ class Tape:
         )
         scores = outputs[tile, :, lane].astype(np.float64)
         _forward(network, self.tiles, width // WIDTH)
-        now = outputs[tile, :, lane].astype(np.float64)
+        masks = None if self.masks is None else self.masks[columns[live]]
+        now = allowed_only(outputs[tile, :, lane].astype(np.float64), masks)
         _forward(earlier, self.tiles, width // WIDTH)
-        then = outputs[tile, :, lane].astype(np.float64)
+        then = allowed_only(outputs[tile, :, lane].astype(np.float64), masks)
 
         with np.errstate(all="ignore"):  # the server takes no step that is not finite
             if network.heads.shape[1] == 1:

@@ -32,6 +32,7 @@ class Rendering(Checked):
 
 class Export(Checked):
     onnx: Folder | None = Field(None, description="the file to write")
+    policy: Any = Field(None, description="module:factory, if the policy is a PyTorch module of your own")
     overwrite: bool = Field(False, description="replace the file if it exists")
 
 
@@ -47,6 +48,8 @@ class Resumption(Checked):
     agent_env_args: Any = Field(None, description="likewise")
     aggregator: Any = Field(None, description="likewise")
     attack: Any = Field(None, description="likewise")
+    policy: Any = Field(None, description="likewise")
+    torch_device: str | None = Field(None, description="where a PyTorch network runs (default: cpu)")
 
 
 class Evaluation(Checked):
@@ -74,6 +77,21 @@ class Certification(Checked):
     seed: Seed | None = Field(None, description="decides the episodes (default: the run's seed)")
     byzantine: Whole = Field(0, ge=0, description="simulation: how many evaluators lie")
     lie: Literal["up", "down", "silent"] = Field("up", description="simulation: what the liars report")
+
+
+CLONING_OPTIONS = (
+    *("env", "env_args", "agent_env_args", "one_instance", "horizon", "action_masks"),
+    *("hidden", "activation", "policy", "torch_device", "seed"),
+)
+
+
+class Cloning(Checked):
+    steps: Whole | None = Field(None, ge=10, le=10**8, description="of a controller's environment, to fit the clone to")
+    observations: Any = Field(None, description="logged ones, in their order, as a vector environment would give them")
+    actions: Any = Field(None, description="those that were taken")
+    starts: Any = Field(None, description="for each step, whether it starts an episode")
+    masks: Any = Field(None, description="for each step, its action mask")
+    spaces: Folder | None = Field(None, description="a file from `medianrl spaces`, in place of env")
 
 
 class Reproduction(Checked):
@@ -190,6 +208,8 @@ class Joining(Checked):
     address: Address = Field(_ADDRESS, description="the server's HOST:PORT")
     credentials: Folder | None = Field(None, description="this agent's folder of keys, such as keys/agent-0")
     seed: Seed | None = Field(None, description="decides this agent's episodes (default: a secret one)")
+    policy: Any = Field(None, description="module:factory, if the run trains a PyTorch module of your own")
+    torch_device: str = Field("cpu", description="where a PyTorch network runs, such as cuda")
     attack: Any = Field(None, description="a drill: lie with this attack, such as sign-flip, or your own module:name")
     patience: Seconds = Field(3600.0, description="seconds without a server before it gives up")
     stay: bool = Field(False, description="when the run ends, wait for the next one, or for a certify")

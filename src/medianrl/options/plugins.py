@@ -67,6 +67,18 @@ def nothing_named(option: str, module: ModuleType, name: str) -> InputError:
     return InputError(f"{option}: {module.__name__} has nothing named {name!r} (it was found as {file})")
 
 
+def parameters_in(option: str, name: str, text: str) -> dict[str, Any]:
+    """From the `(key=value, ...)` that may follow a name."""
+    if (keywords := call_keywords(text) if text else {}) is None:
+        raise InputError(f"{option} {name}: write parameters as (key=value, ...) with plain values, not {text!r}")
+    return keywords
+
+
+def names_code(given: Any) -> bool:
+    """Whether an option that may be a path is a `module:name` instead."""
+    return isinstance(given, str) and bool(re.fullmatch(r"[\w.]+:[\w.]+", given)) and not Path(given).exists()
+
+
 def build_named(option: str, given: Any, known: Mapping[str, type[Piece]]) -> Any:
     """Build a `known` piece from `name(key=value, ...)`, or else the user's callable. A class is instantiated."""
     keywords: dict[str, Any] = {}
@@ -75,10 +87,8 @@ def build_named(option: str, given: Any, known: Mapping[str, type[Piece]]) -> An
         name = name.strip()
         if name not in known and ":" not in name:
             raise InputError(f"{option}: {unknown_name('name', name, known)}")
+        keywords = parameters_in(option, name, bracket + rest)
         try:
-            if (parsed := call_keywords(bracket + rest) if bracket else {}) is None:
-                raise InputError(f"write parameters as (key=value, ...) with plain values, not {bracket + rest!r}")
-            keywords = parsed
             if name in known:
                 return known[name].check(keywords, "parameter")
         except InputError as error:

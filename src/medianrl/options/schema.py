@@ -19,6 +19,7 @@ Horizon = Annotated[Whole, Field(ge=1, le=10_000_000)]
 Chance = Annotated[Real, Field(ge=1e-100, lt=1)]
 Positive = Annotated[Real, Field(gt=0, le=1e30)]
 Folder = Annotated[Path, BeforeValidator(as_path)]
+Activation = Literal["tanh", "relu"]
 Keywords = Annotated[dict[str, Any], BeforeValidator(as_keywords)]
 
 
@@ -48,9 +49,19 @@ class Options(Checked):
     )
 
     hidden: Annotated[tuple[Annotated[Whole, Field(ge=1, le=65_536)], ...], BeforeValidator(as_numbers)] = Field(
-        (16, 16), max_length=100, description="widths of the hidden tanh layers; none is a linear policy"
+        (16, 16), max_length=100, description="widths of the hidden layers; none is a linear policy"
     )
-    init: Any = Field(None, description="start from this run folder or .safetensors file")
+    activation: Activation = Field("tanh", description="of the hidden layers")
+    policy: Any = Field(
+        None, description="a PyTorch network: cnn, gru or your own module:factory (default: the compiled network)"
+    )
+    torch_device: str = Field("cpu", description="where a PyTorch network runs, such as cuda")
+    action_masks: bool | None = Field(
+        None, description="never take what info['action_mask'] forbids (default: on, if the environment gives one)"
+    )
+    init: Any = Field(
+        None, description="start from this run folder, .safetensors file, or controller as module:function"
+    )
     exploration: Positive | None = Field(
         None, description="the first policy's noise: a Gaussian's deviation, or a softmax's temperature"
     )
@@ -95,6 +106,7 @@ class Options(Checked):
     )
     epochs: Whole = Field(4, ge=1, le=1000, description="ppo: passes over each segment")
     minibatches: Whole = Field(2, ge=1, le=1000, description="ppo: looks in each pass")
+    unroll: Whole = Field(16, ge=1, le=MOST_SEGMENT, description="ppo: steps that a gradient goes back through memory")
     clip_range: Positive = Field(0.2, description="ppo: how far from 1 a probability ratio still earns anything")
     entropy_bonus: Real = Field(0.0, ge=0, le=1e6, description="ppo: the weight of the policy's entropy")
     constants: Literal["sharp", "published"] = Field("sharp", description="certified: the theorem's constants")

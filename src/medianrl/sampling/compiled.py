@@ -41,7 +41,7 @@ class CompiledSampler:
 
     def collect(self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
         task, model = self._task, job.policy.model
-        if not isinstance(model, MLP):
+        if job.observing or not isinstance(model, MLP):
             yield from (consume(self._play_from_python(job, groups)) for groups in Blocks(job.agents, job.episodes))
             return
         network, recorded = job.policy.packed, task.horizon * job.recording
@@ -84,17 +84,17 @@ class CompiledSampler:
         stepper, steps = OnLanes(task.env, task.settings_of(agent)), task.horizon * job.recording
         returns, lengths, terminated = np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool)
         rewards, seen = np.zeros((steps, count)), np.zeros((steps + 1, count, task.observations.size))
-        actions = np.zeros((steps, count, task.actions.size), np.float32)
+        drawn = np.zeros((steps, count, task.actions.size), np.float32)
         own = job._replace(agents=groups[:, 0], episodes=range(first, first + count))
         for step in play_stepwise(stepper, own, task.horizon):
             time, live, (reward, ended) = step.time, step.episodes, step.result[-2:]
             returns[live] += reward
             lengths[live], terminated[live] = time + 1, ended
             if job.recording:
-                rewards[time, live], actions[time, live] = reward, step.action.T
+                rewards[time, live], drawn[time, live] = reward, step.drawn
                 seen[time : time + 2, live] = step.observation.T, stepper.observe(step.result[:-2]).T
         keys = episode_keys(job.stream, agent, first, count)
-        return Batch(groups, lengths, returns, rewards, seen, actions, terminated, keys)
+        return Batch(groups, lengths, returns, rewards, seen, drawn, terminated, keys)
 
     def play_segments(self, job: SegmentJob, under_way: State) -> Played:
         try:
@@ -221,18 +221,24 @@ class Step(NamedTuple):
     action: Floats
     result: Floats
     """The next state's rows, then the reward, then whether the episode ended."""
+    drawn: Singles
+    """As the actor has them, with a row for each episode."""
 
 
 def play_stepwise(stepper: Stepper, job: Job, horizon: int) -> Iterator[Step]:
     """Play the job's first agent from Python, to look at every step. The draws are those of the compiled rollout."""
     keys = episode_keys(job.stream, int(job.agents[0]), job.episodes.start, len(job.episodes))
     state, episodes = stepper.reset(keys), np.arange(len(job.episodes))
+    actor = job.policy.model.actor(job.policy, keys, job.mode)
+    rows = np.zeros((len(episodes), job.policy.model.observations.size))
     for time in range(horizon):
-        actor, observation = job.policy.model.actor(job.policy, keys, job.mode), stepper.observe(state)
-        actor.act(np.ascontiguousarray(observation.T), 2 * time)
-        action = actor.actions.T.astype(np.float64)
+        rows[episodes] = (observation := stepper.observe(state)).T
+        is_finite = actor.act(rows, 2 * time)
+        action = actor.actions[episodes].T.astype(np.float64)
         result = stepper.step(state, action, keys, time)
-        yield Step(time, episodes, keys, state, observation, action, result)
+        if not is_finite:  # so that the episode counts as failed
+            result[-2, ~np.isfinite(observation).all(axis=0)] = np.nan
+        yield Step(time, episodes, keys, state, observation, action, result, actor.drawn[episodes])
         going = result[-1] == 0
         if not going.any():
             return

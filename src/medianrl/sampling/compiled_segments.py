@@ -6,40 +6,75 @@ from typing import Any
 
 import numpy as np
 
-from medianrl.core.arrays import Floats, Ints, Singles, State
+from medianrl.core.arrays import Floats, Ints, Singles, State, rows_of
 from medianrl.engine.compiling import kernel, subroutine
 from medianrl.engine.lanes import WIDTH
 from medianrl.engine.memory import lane_buffer, load_rows, store, store_rows
-from medianrl.engine.noise import noise_at, write_keys
+from medianrl.engine.noise import advanced, noise_at, write_keys
 from medianrl.engine.snapshots import fingerprint
 from medianrl.envs.compiled import CompiledTask
+from medianrl.envs.stepping import OnLanes
 from medianrl.models.distributions import act
+from medianrl.models.mlp import MLP
 from medianrl.models.passes import Network, encode
 from medianrl.sampling.sampler import Played, SegmentJob, Segments
 
 
 def play_segments(task: CompiledTask, job: SegmentJob, under_way: State) -> Played:
-    env, network, count = task.env, job.policy.packed, len(job.agents)
-    functions = env.reset, env.observe, env.step
-    play = _compile(*functions, env.state_size, env.actions.size, fingerprint((*functions, type(env.constants))))
-    start: State = {"state": np.zeros((count, env.state_size), np.float32), "age": np.zeros(count, np.int64)}
-    own = {name: rows.copy() for name, rows in (under_way or start | {"earned": np.zeros(count)}).items()}
-    segments, keys = Segments.empty(task, count, job.steps), np.zeros((2, WIDTH), np.float32)
-    tape, actions = lane_buffer(2 * WIDTH * network.rows), np.zeros((2 * env.actions.size, WIDTH), np.float32)
-    states, results = np.zeros((2, env.state_size, WIDTH), np.float32), np.zeros((2, WIDTH), np.float32)
+    model, count = job.policy.model, len(job.agents)
+    start: State = {"state": np.zeros((count, task.env.state_size), np.float32), "age": np.zeros(count, np.int64)}
+    start |= {"earned": np.zeros(count), "memory": np.zeros((count, model.memory_size), np.float32)}
+    own = {name: rows.copy() for name, rows in (under_way or start).items()}
+    segments, play = (
+        Segments.empty(task, model, count, job.steps),
+        _in_one_kernel if isinstance(model, MLP) else _stepwise,
+    )
     width = 1 if task.agents_differ else WIDTH  # lanes share their constants
     for first in range(0, count, width):
         part = slice(first, first + width)
-        write_keys(keys.view(np.uint32), job.stream, np.array([(agent, 0, 1) for agent in job.agents[part]]))
-        setting = task.settings_of(job.agents[first]), task.horizon, job.mode
-        episodes = own["state"][part], own["age"][part], own["earned"][part]
+        keys = np.zeros((2, WIDTH), np.uint32)
+        write_keys(keys, job.stream, np.array([(agent, 0, 1) for agent in job.agents[part]]))
         record = Segments._make(field[part] for field in segments)
-        play(network, *setting, keys, tape, actions, states, results, *episodes, record)
+        play(task, task.settings_of(job.agents[first]), job, keys, rows_of(own, part), record)
 
     sound = np.isfinite(segments.following).all(axis=(1, 2)) & np.isfinite(segments.returns).all(axis=1)
     own["age"][~sound] = 0
     failure = "an observation or a reward is a NaN or an infinity"
     return Played(segments, own, dict.fromkeys(job.agents[~sound].tolist(), failure))
+
+
+def _in_one_kernel(
+    task: CompiledTask, constants: Any, job: SegmentJob, keys: Any, own: State, record: Segments
+) -> None:
+    env, network = task.env, job.policy.packed
+    functions = env.reset, env.observe, env.step
+    play = _compile(*functions, env.state_size, env.actions.size, fingerprint((*functions, type(env.constants))))
+    tape, actions = lane_buffer(2 * WIDTH * network.rows), np.zeros((2 * env.actions.size, WIDTH), np.float32)
+    scratch = tape, actions, np.zeros((2, env.state_size, WIDTH), np.float32), np.zeros((2, WIDTH), np.float32)
+    episodes = own["state"], own["age"], own["earned"]
+    play(network, constants, task.horizon, job.mode, keys.view(np.float32), *scratch, *episodes, record)
+
+
+def _stepwise(task: CompiledTask, constants: Any, job: SegmentJob, keys: Any, own: State, record: Segments) -> None:
+    """The same from Python, for any model."""
+    stepper, ages, earned, keys = OnLanes(task.env, constants), own["age"], own["earned"], keys[:, : len(own["age"])]
+    actor, state = job.policy.model.actor(job.policy, keys, job.mode), own["state"].T.astype(np.float64)
+    actor.memory[:], seen = own["memory"], stepper.observe(state)
+    for time in range(job.steps):
+        if not ages.all():
+            state = np.where(ages, state, stepper.reset(advanced(keys, np.full(len(ages), -time))))
+            seen, earned[ages == 0], actor.memory[ages == 0] = stepper.observe(state), 0.0, 0.0
+        record.observations[:, time], record.memory[:, time] = seen.T, actor.memory
+        if not actor.act(rows := np.ascontiguousarray(seen.T), 2 * time):  # that agent fails, and the others go on
+            actor.act(np.nan_to_num(rows, posinf=0, neginf=0), 2 * time)
+        result = stepper.step(state, actor.actions.T.astype(np.float64), keys, time)
+        state, seen = result[:-2], stepper.observe(result[:-2])
+        earned += result[-2]
+        record.following[:, time], record.drawn[:, time], record.remembered[:, time] = seen.T, actor.drawn, actor.memory
+        record.rewards[:, time], record.returns[:, time], record.terminated[:, time] = result[-2], earned, result[-1]
+        record.ended[:, time] = ended = (result[-1] != 0) | (ages + 1 >= task.horizon)
+        ages[:] = np.where(ended, 0, ages + 1)
+    own["state"][:], own["memory"][:] = state.T, actor.memory
 
 
 @cache

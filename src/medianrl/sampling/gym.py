@@ -77,7 +77,7 @@ class GymSampler:
         """Each worker gets the same agents every time, so that their instances are still in their episodes."""
         task, count = self._task, len(job.agents)
         self._check_sharing(count > 1 or job.line is not None)
-        under_way = under_way or no_episodes(task, count)
+        under_way = under_way or no_episodes(task, job.policy.model, count)
         work = _divided(job, under_way, count if self._instances else min(max(self._pool.size, 1), count))
         if self._instances:
             owners = (self._instances[agent % len(self._instances)] for agent in job.agents)
@@ -95,8 +95,8 @@ class GymSampler:
         job, count = work[0], len(work[0].agents)
         if count > 1:
             return _joined(list(self._pool.map(_divided(*work, count), self._lost_segments)))
-        failures = {int(job.agents[0]): str(error)}
-        return Played(Segments.empty(self._task, 1, job.steps), no_episodes(self._task, 1), failures)
+        task, model, failures = self._task, job.policy.model, {int(job.agents[0]): str(error)}
+        return Played(Segments.empty(task, model, 1, job.steps, model.mask_size), no_episodes(task, model, 1), failures)
 
     def _check_sharing(self, side_by_side: bool) -> None:
         if self._may_share and side_by_side:  # before any worker process could disturb it
@@ -146,6 +146,8 @@ def _divided(job: SegmentJob, under_way: State, count: int) -> list[tuple[Segmen
 
 
 def _joined(parts: list[Played]) -> Played:
+    if len(parts) == 1:
+        return parts[0]
     segments, states, failures = zip(*parts, strict=True)
     return Played(
         Segments(*map(np.concatenate, zip(*segments, strict=True))),

@@ -5,18 +5,19 @@ Nothing starts a second episode before all have finished, so short episodes are 
 
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from medianrl.core.arrays import Floats, Ints
+from medianrl.core.arrays import Flags, Floats, Ints
 from medianrl.core.errors import cause
-from medianrl.core.spaces import numbers
+from medianrl.core.spaces import MultiDiscrete, numbers
 from medianrl.engine.noise import episode_keys
 from medianrl.envs.gym import GymTask, close_env, exits_as_errors
 from medianrl.envs.task import Task
@@ -38,8 +39,22 @@ def _returned(method: str, result: Any) -> Any:
 
 def _read_step(task: Task, result: Any, batch: tuple[int, ...]) -> list[Any]:
     """The rows, the rewards and the two flags, or an error that names the mistake."""
-    rows = task.observations.flatten(_returned("step", result)[0], batch)
+    rows = task.flatten(_returned("step", result)[0], batch)
     return [rows, *(numbers(_RETURNS["step"][place], result[place], batch) for place in (1, 2, 3))]
+
+
+def _allowed(task: Task, info: Any, lane: int | None = None) -> Any:
+    """The mask in an `info`, or in a `lane` of a vector environment's. Without one, all is allowed."""
+    if not isinstance(info, dict) or (mask := info.get("action_mask")) is None:
+        return True
+    if lane is not None:
+        if "_action_mask" in info and not info["_action_mask"][lane]:
+            return True
+        mask = mask[lane]
+    try:
+        return task.actions.read_mask(mask)  # type: ignore[union-attr]
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{error}; if it is no mask, turn action_masks off") from None
 
 
 class Instances:
@@ -49,25 +64,38 @@ class Instances:
         self._task, self._envs, self._make, self.width = task, [first], make, width
         self._row_shape = task.observations.parts[0].shape if task.observations.is_flat else None
 
-    def reset(self, seeds: list[int], rows: Floats) -> None:
+    def reset(self, seeds: list[int], rows: Floats, masks: Flags | None = None) -> None:
         while len(self._envs) < len(seeds):
             self._envs.append(self._make())
         for lane, (env, seed) in enumerate(zip(self._envs, seeds, strict=False)):
-            rows[lane] = self._task.observations.flatten(_returned("reset", env.reset(seed=seed))[0])
+            seen, info = _returned("reset", env.reset(seed=seed))
+            rows[lane] = self._task.flatten(seen)
+            if masks is not None:
+                masks[lane] = _allowed(self._task, info)
 
-    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats, terminations: Any) -> list[int]:
-        """Write the `live` lanes' observations, `rewards[lane, 0]` and terminations, and return those that go on."""
-        envs, flatten, shape, going = self._envs, self._task.observations.flatten, self._row_shape, []
+    def step(
+        self,
+        actions: Any,
+        live: list[int],
+        rows: Floats,
+        rewards: Floats,
+        terminations: Any,
+        masks: Flags | None = None,
+    ) -> list[int]:
+        """Write the `live` lanes' observations, `rewards[lane, 0]`, terminations and masks. Gives those that go on."""
+        envs, flatten, shape, going = self._envs, self._task.flatten, self._row_shape, []
         actions = self._task.actions.one_by_one(actions)
         for lane in live:
             result = envs[lane].step(actions[lane])
             try:  # the full checks are slow, so they run only to explain an error
-                seen, reward, terminated, truncated, _ = result
+                seen, reward, terminated, truncated, info = result
                 is_row = getattr(seen, "shape", False) == shape or (shape == () and type(seen) is int)
                 rows[lane] = seen if is_row else flatten(seen)
                 rewards[lane] = reward + 0  # NumPy would take None and text
                 if not (ended := terminated or truncated):
                     going.append(lane)
+                    if masks is not None:
+                        masks[lane] = _allowed(self._task, info)
                 elif isinstance(ended, dict | str):
                     raise TypeError
                 else:
@@ -87,24 +115,53 @@ class Vector:
 
     def __init__(self, task: Task, env: Any) -> None:
         self._task, self._env, self.width = task, env, int(env.num_envs)
+        self._allowed: Flags | None = None
         self._dtype = env.single_action_space.dtype
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._needs_reset = mode in (AutoresetMode.DISABLED, AutoresetMode.DISABLED.value)
 
-    def reset(self, seeds: list[int], rows: Floats) -> None:
-        seen, _ = _returned("reset", self._env.reset(seed=seeds[0]))
-        rows[:] = self._task.observations.flatten(seen, (self.width,))[: len(rows)]
+    def reset(self, seeds: list[int], rows: Floats, masks: Flags | None = None) -> None:
+        seen, info = _returned("reset", self._env.reset(seed=seeds[0]))
+        rows[:] = self._task.flatten(seen, (self.width,))[: len(rows)]
+        self._read_masks(info, range(self.width), range(len(rows)), masks)
 
-    def step(self, actions: Any, live: list[int], rows: Floats, rewards: Floats, terminations: Any) -> list[int]:
+    def _read_masks(self, info: Any, members: Iterable[int], live: Container[int], masks: Flags | None) -> None:
+        """After an episode's end, a mask need make no sense."""
+        if masks is None or (self._allowed is None and not (isinstance(info, dict) and "action_mask" in info)):
+            return
+        if self._allowed is None:
+            self._allowed = np.ones((self.width, masks.shape[1]), bool)
+        for member in members:
+            self._allowed[member] = True
+            with suppress(*() if member in live else (TypeError, ValueError)):
+                self._allowed[member] = _allowed(self._task, info, member)
+        masks[:] = self._allowed[: len(masks)]
+
+    def step(
+        self,
+        actions: Any,
+        live: list[int],
+        rows: Floats,
+        rewards: Floats,
+        terminations: Any,
+        masks: Flags | None = None,
+    ) -> list[int]:
         if len(actions) < self.width:
             actions = actions[np.arange(self.width) % len(actions)]
+        if self._allowed is not None:  # members whose steps are ignored must obey their masks too
+            idle, space = np.delete(np.arange(self.width), live), cast(MultiDiscrete, self._task.actions)
+            actions = actions.copy()
+            actions[idle] = space.to_env(space.first_allowed(self._allowed))[idle]
         result = self._env.step(actions.astype(self._dtype, copy=False))
         seen, earned, terminated, truncated = _read_step(self._task, result, (self.width,))
         lanes, ended = np.array(live), np.logical_or(terminated, truncated)
         rows[lanes], rewards[lanes, 0], terminations[lanes] = seen[lanes], earned[lanes], terminated[lanes]
+        going: list[int] = lanes[~ended[lanes]].tolist()
+        self._read_masks(result[4], range(self.width), going, masks)
         if self._needs_reset and ended.any():
-            self._env.reset(options={"reset_mask": ended})
-        return list(lanes[~ended[lanes]].tolist())
+            _, info = self._env.reset(options={"reset_mask": ended})
+            self._read_masks(info, np.flatnonzero(ended), (), masks)
+        return going
 
     def close(self) -> None:
         close_env(self._env)
@@ -117,9 +174,10 @@ class Wave(NamedTuple):
     rewards: Floats
     """[step, episode], zero after an episode's end."""
     observations: Any = None
-    actions: Any = None
+    drawn: Any = None
+    masks: Any = None
     terminated: Any = None
-    """These three are as in a `Batch`. The first two have no steps unless the job is recording."""
+    """These four are as in a `Batch`. The first three have no steps unless the job is recording."""
     failure: str | None = None
     cut: bool = False
     """Whether the horizon ended an episode that would have gone on."""
@@ -179,27 +237,30 @@ class Player:
         task, count = self._task, keys.shape[1]
         actor, rows = job.policy.model.actor(job.policy, keys, job.mode), np.zeros((count, task.observations.size))
         live, lengths, terminated = list(range(count)), np.zeros(count, np.int64), np.zeros(count, bool)
-        seen, taken, failure = [], [], None
+        masks = np.ones((count, job.policy.model.mask_size), bool) if job.policy.model.mask_size else None
+        seen, taken, allowed, failure = [], [], [], None
         earned: list[Floats] = []
         try:
             with exits_as_errors():
-                envs.reset((keys[1] >> 1).tolist(), rows)
+                envs.reset((keys[1] >> 1).tolist(), rows, masks)
                 # No action is taken on an observation that is not finite.
-                while live and len(earned) < task.horizon and actor.act(rows, 2 * len(earned)):
+                while live and len(earned) < task.horizon and actor.act(rows, 2 * len(earned), masks):
                     if self._stopping.is_set():
                         raise CancelledError
                     if job.recording:
-                        seen.append(rows.copy())
-                        taken.append(actor.actions.copy())
+                        seen.append(rows.astype(task.row_type))
+                        taken.append(actor.drawn.copy())
+                        allowed.append(np.ones((count, 0), bool) if masks is None else masks.copy())
                     rewards = np.zeros((count, 1))
-                    going = envs.step(task.actions.to_env(actor.actions), live, rows, rewards, terminated)
+                    going = envs.step(task.actions.to_env(actor.actions), live, rows, rewards, terminated, masks)
                     earned.append(rewards)
                     if len(going) < len(live):
                         lengths[live], live = len(earned), going
         except Exception as error:
             failure = located(error)
         lengths[live] = len(earned)
-        wave = Wave(lengths, np.reshape(earned, (-1, count)), np.array([*seen, rows]), np.array(taken), terminated)
+        recorded = np.array([*seen, rows.astype(task.row_type)]), np.array(taken), np.array(allowed)
+        wave = Wave(lengths, np.reshape(earned, (-1, count)), *recorded, terminated)
         return wave._replace(failure=failure or fault_in(task, wave.observations, wave.rewards), cut=bool(live))
 
     def close(self) -> None:
@@ -219,11 +280,14 @@ def joined(job: Job, groups: Ints, waves: list[Wave]) -> Batch:
 
     def padded(name: str) -> Any:
         parts, first = [getattr(wave, name) for wave in waves], 0
+        if len(parts) == 1:
+            return parts[0]
         whole = np.zeros((max(map(len, parts)), len(lengths), *parts[0].shape[2:]), parts[0].dtype)
         for part in parts:
             whole[: len(part), first : (first := first + part.shape[1])] = part
         return whole
 
-    rewards, observations, actions = map(padded, ("rewards", "observations", "actions"))
+    rewards, observations, drawn = map(padded, ("rewards", "observations", "drawn"))
+    masks = None if all(wave.masks.all() for wave in waves) else padded("masks")
     terminated, keys = np.concatenate([wave.terminated for wave in waves]), episode_keys(job.stream, *groups[0])
-    return Batch(groups, lengths, returns, rewards, observations, actions, terminated, keys)
+    return Batch(groups, lengths, returns, rewards, observations, drawn, terminated, keys, masks)

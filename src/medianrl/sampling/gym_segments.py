@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from medianrl.core.arrays import Floats, Singles, State, rows_of
+from medianrl.core.arrays import Flags, Floats, Singles, State, rows_of
 from medianrl.engine.noise import episode_keys
 from medianrl.envs.gym import GymTask, exits_as_errors
+from medianrl.models.model import Model
 from medianrl.sampling.gym_rollout import Instances, Vector, fault_in, located
 from medianrl.sampling.sampler import MOST_REPLAYED, Played, SegmentJob, Segments
 
 
-def no_episodes(task: GymTask, agents: int) -> State:
+def no_episodes(task: GymTask, model: Model, agents: int) -> State:
     """An age of 0 stands for an episode that is yet to start."""
     replayed = 0 if task.instances else min(task.horizon, MOST_REPLAYED)  # equipment must not be driven blind
     return {
@@ -27,6 +28,8 @@ def no_episodes(task: GymTask, agents: int) -> State:
         "age": np.zeros(agents, np.int64),
         "earned": np.zeros(agents),
         "observation": np.zeros((agents, task.observations.size)),
+        "mask": np.ones((agents, model.mask_size), bool),
+        "memory": np.zeros((agents, model.memory_size), np.float32),
         "actions": np.zeros((agents, replayed, task.actions.size), np.float32),
     }
 
@@ -39,8 +42,9 @@ class _Seat:
         self._task, self._reward, self._terminated = task, np.zeros((1, 1)), np.zeros(1, bool)
         self.seed, self.age, self.earned, self.row = 0, 0, 0.0, np.zeros((1, task.observations.size))
 
-    def take_up(self, episode: State, row: Floats) -> None:
-        """Bring the instance to where the episode stands, or else end that. Observations go to `row` from now on."""
+    def take_up(self, episode: State, row: Floats, mask: Flags | None) -> None:
+        """Bring the instance to where the episode stands, or else end that. From now on it writes `row` and `mask`."""
+        self._mask = mask
         seed, age, self._history = int(episode["seed"]), int(episode["age"]), episode["actions"]
         if age and not ((seed, age) == (self.seed, self.age) and np.array_equal(row, self.row)):
             self.age, self.row = 0, row.copy()
@@ -54,14 +58,14 @@ class _Seat:
 
     def reset(self, seed: int) -> None:
         self.seed, self.earned = seed, 0.0
-        self.env.reset([seed], self.row)
+        self.env.reset([seed], self.row, self._mask)
 
     def step(self, action: Any, kept: Singles) -> bool:
         """Whether the episode goes on. `kept` is the action as the policy gave it."""
         if self.age < len(self._history):
             self._history[self.age] = kept
         self._terminated[0] = False
-        going = self.env.step(action, [0], self.row, self._reward, self._terminated)
+        going = self.env.step(action, [0], self.row, self._reward, self._terminated, self._mask)
         self.reward, self.terminated = self._reward.item(), self._terminated.item()
         self.age, self.earned = (
             self.age + 1 if going and self.age + 1 < self._task.horizon else 0,
@@ -78,11 +82,12 @@ class SegmentPlayer:
         self._seats: dict[Hashable, _Seat] = {}
 
     def play(self, job: SegmentJob, under_way: State) -> Played:
-        task, agents = self._task, job.agents.tolist()
+        task, model, agents = self._task, job.policy.model, job.agents.tolist()
         own = {name: rows.copy() for name, rows in under_way.items()}
-        played = Played(record := Segments.empty(task, len(agents), job.steps), own, {})
+        played = Played(record := Segments.empty(task, model, len(agents), job.steps, model.mask_size), own, {})
         keys = np.hstack([episode_keys(job.stream, agent, 0, 1) for agent in agents])
-        actor, rows, seats = job.policy.model.actor(job.policy, keys, job.mode), own["observation"], dict[int, _Seat]()
+        actor, rows, seats = model.actor(job.policy, keys, job.mode), own["observation"], dict[int, _Seat]()
+        masks, actor.memory[:] = own["mask"] if model.mask_size else None, own["memory"]
 
         def on_each(lanes: Iterable[int], work: Callable[[int], str | None]) -> None:
             """An agent whose work raises, or gives a fault, plays no further."""
@@ -98,10 +103,13 @@ class SegmentPlayer:
 
         def take_up(lane: int) -> None:
             seats[lane] = self._seat(agents[lane], job)
-            seats[lane].take_up(rows_of(own, lane), rows[lane : lane + 1])
+            seats[lane].take_up(
+                rows_of(own, lane), rows[lane : lane + 1], None if masks is None else masks[lane : lane + 1]
+            )
 
         def reset(lane: int) -> None:
             seats[lane].reset(int(episode_keys(job.stream, agents[lane], time, 1)[1, 0] >> 1))
+            actor.memory[lane] = 0
 
         def step(lane: int) -> None:
             seat = seats[lane]
@@ -123,14 +131,21 @@ class SegmentPlayer:
             if self._stopping.is_set():
                 raise CancelledError
             on_each([lane for lane, seat in seats.items() if not seat.age], reset)
-            if not actor.act(rows, 2 * time):  # no action is taken on an observation that is not finite
+            if model.memory_size:
+                record.memory[:, time] = actor.memory
+            if not actor.act(rows, 2 * time, masks):  # no action is taken on an observation that is not finite
                 on_each(seats, lambda lane: fault_in(task, rows[lane], np.zeros(0)))
-                actor.act(rows, 2 * time)
+                actor.act(rows, 2 * time, masks)
             record.observations[:, time], record.drawn[:, time] = rows, actor.drawn
+            if masks is not None:
+                record.masks[:, time] = masks
+            if model.memory_size:
+                record.remembered[:, time] = actor.memory
             actions = task.actions.to_env(actor.actions)
             on_each(seats, step)
             record.following[:, time] = rows
         on_each(seats, put_down)
+        own["memory"][:] = actor.memory
         return played
 
     def _name(self, agent: int, job: SegmentJob) -> Hashable:

@@ -8,12 +8,11 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from medianrl.core.arrays import Floats, Ints, Singles, State
+from medianrl.core.arrays import Flags, Floats, Ints, Singles, State
 from medianrl.engine.compiling import kernel
 from medianrl.envs.task import Task
-from medianrl.models.model import SAMPLED, Batch, Policy
+from medianrl.models.model import SAMPLED, Batch, Model, Policy
 
 GROUP_LIMIT = 128
 MOST_REPLAYED = 10_000
@@ -38,6 +37,8 @@ class Job(NamedTuple):
     """Without this, a batch has only lengths and returns."""
     measuring: bool = False
     """Whether the learner will want the observations' moments."""
+    observing: bool = False
+    """Whether a recorded batch must have its observations, even if a tape could take their place."""
 
 
 class SegmentJob(NamedTuple):
@@ -61,18 +62,27 @@ class Segments(NamedTuple):
     """The observation that each step led to, also at an episode's end."""
     drawn: Singles
     rewards: Floats
-    terminated: NDArray[np.bool_]
-    ended: NDArray[np.bool_]
+    terminated: Flags
+    ended: Flags
     """Terminated or truncated."""
     returns: Floats
     """Of the episode so far."""
+    masks: Flags
+    """[agent, step, choice]. It has no choices if nothing can be forbidden."""
+    memory: Singles
+    remembered: Singles
+    """The model's memory before each step, and after it."""
 
     @staticmethod
-    def empty(task: Task, agents: int, steps: int) -> "Segments":
-        seen, following = np.zeros((2, agents, steps, task.observations.size))
+    def empty(task: Task, model: Model, agents: int, steps: int, mask_size: int = 0) -> "Segments":
+        seen, following = np.zeros((2, agents, steps, task.observations.size), task.row_type)
         (rewards, returns), flags = np.zeros((2, agents, steps)), np.zeros((2, agents, steps), bool)
-        drawn = np.zeros((agents, steps, task.actions.size), np.float32)
-        return Segments(seen, following, drawn, rewards, flags[0], flags[1], returns)
+        drawn, masks = (
+            np.zeros((agents, steps, task.actions.size), np.float32),
+            np.ones((agents, steps, mask_size), bool),
+        )
+        before, after = np.zeros((2, agents, steps, model.memory_size), np.float32)
+        return Segments(seen, following, drawn, rewards, flags[0], flags[1], returns, masks, before, after)
 
 
 class Played(NamedTuple):

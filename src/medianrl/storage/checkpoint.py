@@ -10,9 +10,10 @@ from medianrl.algorithms.base import ServerState
 from medianrl.core.arrays import State, join_states, state_of
 from medianrl.core.errors import InputError
 from medianrl.core.files import reading
+from medianrl.core.tensor_file import encode_tensors
 from medianrl.models.model import Model, Policy
 from medianrl.storage.layout import CHECKPOINT
-from medianrl.storage.policy_file import checkpoint_policy, encode_tensors, read_tensors
+from medianrl.storage.policy_file import checkpoint_policy, read_tensors
 
 
 class Tally(NamedTuple):
@@ -46,6 +47,7 @@ def encode_checkpoint(model: Model, progress: Progress) -> bytes:
     server = progress.server
     states = {"policy": {"params": server.params, "scaling": server.scaling}, "memory": server.memory}
     states |= {"rule": server.rule, "moments": server.moments, "agents": progress.agents, "attack": progress.attack}
+    states["constants"] = model.constants
     tensors = {name: np.asarray(array, order="C") for name, array in join_states(states).items()}
     # The file sorts its tensors, and a user's code may depend on the order of its state.
     facts = {"architecture": model.describe(), "round": server.round, "tally": progress.tally._asdict()}

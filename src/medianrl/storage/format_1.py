@@ -12,6 +12,7 @@ IMPLIED_OPTIONS: dict[str, Any] = {
     "stand_ins": False,
     "max_kl": 0.0,
     "audit": False,
+    "action_masks": False,
 }
 # An action's bounds that were farther apart counted as none.
 _WIDEST_RANGE = 2e6
@@ -28,7 +29,7 @@ def upgrade_options(stored: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_architecture(stored: dict[str, Any]) -> dict[str, Any]:
     """From the `architecture` of a policy or a checkpoint to today's."""
-    upgraded, actions = dict(stored), stored["actions"]
+    upgraded, actions = stored | {"masked": False}, stored["actions"]
     in_units = upgraded.pop("unit_actions")
     if "low" in actions:
         upgraded["action_units"] = (

@@ -3,12 +3,11 @@
 import json
 from pathlib import Path
 
-from medianrl.core import __version__
+from medianrl.core import FORMAT, __version__
 from medianrl.core.errors import InputError
 from medianrl.core.files import reading
 from medianrl.options.parsing import Checked
 
-FORMAT = 2
 MANIFEST, OPTIONS, MDP = "run.json", "options.toml", "mdp.json"
 POLICY, CHECKPOINT = "policy.safetensors", "checkpoint.safetensors"
 METRICS, AGENTS, CURVE, AGENTS_PICTURE = "metrics.csv", "agents.csv", "curve.png", "agents.png"

@@ -12,7 +12,7 @@ import tomli_w
 from medianrl.core.errors import InputError, unknown_name
 from medianrl.core.files import read_text, reading
 from medianrl.options.parsing import plain_value
-from medianrl.options.plugins import PLACEHOLDER, importable, label
+from medianrl.options.plugins import PLACEHOLDER, importable, label, names_code
 from medianrl.options.schema import Options
 from medianrl.storage import format_1
 from medianrl.storage.layout import FLEET, MANIFEST, OPTIONS, check_format, in_run_folder
@@ -58,6 +58,8 @@ def resolve_paths(options: dict[str, Any], folder: Path, *others: str) -> dict[s
     """With each relative path taken from `folder`: an MDP's, that of `init`, and those in the options `others`."""
     texts = {name: text for name in ("env", "init", *others) if isinstance(text := options.get(name), str)}
     paths = {name: text for name, text in texts.items() if text and not text.startswith("<")}  # no placeholders
+    if names_code(paths.get("init")) and not (folder / paths["init"]).exists():
+        del paths["init"]
     if not paths.get("env", "").lower().endswith(".json"):
         paths.pop("env", None)
     return options | {name: str(folder / Path(text).expanduser()) for name, text in paths.items()}
@@ -87,10 +89,10 @@ def read_toml(path: Path) -> dict[str, Any]:
 def encode_options(options: Options) -> bytes:
     from medianrl.algorithms.catalogue import foreign_options  # a mistake is reported before the engine loads
 
-    left_out = {"out", "workers", "ray"}.union(foreign_options(options.algorithm))
+    left_out = {"out", "workers", "ray", "torch_device"}.union(foreign_options(options.algorithm))
     stored = {name: value for name, value in options if value is not None and name not in left_out}
-    for name in stored.keys() & {"env", "aggregator", "attack", "init"}:
-        stored[name] = _name(stored[name], is_path=name == "init")
+    for name in stored.keys() & {"env", "aggregator", "attack", "init", "policy"}:
+        stored[name] = _name(stored[name], is_path=name == "init" and not names_code(stored[name]))
     stored["env_args"] = _arguments(options.env_args)
     stored["agent_env_args"] = [_arguments(own) for own in options.agent_env_args]
     return tomli_w.dumps(stored).encode()

@@ -1,78 +1,68 @@
 """policy.safetensors: float64 tensors by layer, with the architecture, the round and a checksum in the metadata."""
 
-import hashlib
 import json
 import logging
 import os
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 from pydantic import TypeAdapter
 from safetensors import safe_open
 
-from medianrl.core.arrays import State
+from medianrl.core.arrays import State, state_of
 from medianrl.core.errors import InputError
 from medianrl.core.files import reading
+from medianrl.core.tensor_file import KEY, checksum
 from medianrl.models.ensemble import Ensemble
 from medianrl.models.mlp import MLP
-from medianrl.models.model import Model, Policy
+from medianrl.models.model import SCALING_TENSORS, Model, Policy
+from medianrl.models.module import Code, Module, ready_to_run
 from medianrl.storage.format_1 import upgrade_architecture
-from medianrl.storage.layout import CHECKPOINT, FORMAT, POLICY, check_format, in_run_folder, read_manifest
-
-_KEY = "medianrl"
-_SCALING = ("observation.shift", "observation.deviation")
-
-
-def encode_tensors(tensors: State, facts: dict[str, Any]) -> bytes:
-    facts = {"format": FORMAT, **facts}
-    return safetensors.numpy.save(tensors, {_KEY: json.dumps({**facts, "sha256": _checksum(tensors, facts)})})
+from medianrl.storage.layout import CHECKPOINT, POLICY, check_format, in_run_folder, read_manifest
 
 
 def read_tensors(path: Path) -> tuple[State, dict[str, Any]]:
     """The facts are as today's format has them, and empty for a file from elsewhere."""
+    with reading(path), path.open("rb") as file:
+        head = file.read(9)
+    if head.startswith((b"PK\3\4", b"\x80")) and not head.endswith(b"{"):  # an archive of pickles, or one
+        raise InputError(
+            f"{path}: is a pickle, which runs code when it is opened;"
+            " if you trust it, load it yourself in Python, and give the loaded model"
+        )
     with reading(path), safe_open(path, "np") as stored:
         tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118  (not a dict)
-        if _KEY not in (metadata := stored.metadata() or {}):
+        if KEY not in (metadata := stored.metadata() or {}):
             return tensors, {}
-        facts = dict(json.loads(metadata[_KEY]))
+        facts = dict(json.loads(metadata[KEY]))
         version = int(facts["format"])
     check_format(path, version)
     with reading(path):
         if version == 1:  # its checksum left this out, and only its checkpoints have one
             del facts["format"]
-        if (version != 1 or "round" in facts) and facts.pop("sha256", None) != _checksum(tensors, facts):
+        if (version != 1 or "round" in facts) and facts.pop("sha256", None) != checksum(tensors, facts):
             raise ValueError("it is damaged (its checksum is wrong)")
         if version == 1:
             facts["architecture"] = upgrade_architecture(facts["architecture"])
     return tensors, facts
 
 
-def _checksum(tensors: State, facts: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(facts).encode())
-    for name, array in sorted(tensors.items()):
-        digest.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()
-
-
 @cache
-def _adapter() -> TypeAdapter[MLP]:
-    return TypeAdapter(MLP)
+def _adapter(kind: type[MLP | Module]) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
-def decode_architecture(facts: dict[str, Any]) -> Model:
+def decode_architecture(facts: dict[str, Any], tensors: State) -> Model:
+    """`tensors` holds any constants."""
     stored = facts["architecture"]
-    return Ensemble.of(_adapter().validate_python(stored), int(stored["members"]))
-
-
-def encode_policy(policy: Policy, round: int | None = None) -> bytes:
-    tensors = policy.model.tensors(policy.params)
-    if policy.model.scaled:
-        tensors.update(zip(_SCALING, policy.scaling, strict=True))
-    return encode_tensors(tensors, {"architecture": policy.model.describe(), "round": round})
+    if "module" not in stored:
+        return Ensemble.of(_adapter(MLP).validate_python(stored), int(stored["members"]))
+    model: Module = _adapter(Module).validate_python(stored | {"code": Code(), "held": {}})
+    return replace(model, held={name: tensors[name] for name, _ in model.module.constant})
 
 
 class Saved(NamedTuple):
@@ -92,20 +82,25 @@ class Saved(NamedTuple):
             logging.getLogger("medianrl").warning("%s: %s", folder, self.notice)
 
 
-def load_policy(folder: str | os.PathLike[str]) -> Policy:
-    """The policy of a run folder, or of a policy.safetensors file that was copied out of one. It runs no code."""
-    policy, saved = read_policy(folder)
+def load_policy(folder: str | os.PathLike[str], *, policy: Any = None, torch_device: str | None = None) -> Policy:
+    """The policy of a run folder, or of a .safetensors file. It runs no code from there.
+
+    If that is a PyTorch module of your own, `policy` is its factory.
+    """
+    loaded, saved = read_policy(folder)
     saved.log(folder)
-    return policy
+    return ready_to_run(loaded, policy, torch_device)
 
 
 def read_layers(folder: str | os.PathLike[str]) -> Policy | State:
-    """Like `load_policy`, but a file from elsewhere gives its bare tensors."""
+    """Like `load_policy`, but a file from elsewhere gives its bare tensors, and a module is not yet built."""
     if (path := Path(folder).expanduser()).is_file() and not in_run_folder(path):
         tensors, facts = read_tensors(path)
         if not facts:
             return tensors
-    return load_policy(folder)
+    policy, saved = read_policy(folder)
+    saved.log(folder)
+    return policy
 
 
 def read_policy(folder: str | os.PathLike[str]) -> tuple[Policy, Saved]:
@@ -121,14 +116,16 @@ def read_policy(folder: str | os.PathLike[str]) -> tuple[Policy, Saved]:
         with suppress(InputError, KeyError):
             tensors, facts = read_tensors(file.with_name(CHECKPOINT))
             twin, round = checkpoint_policy(tensors, facts), facts["round"] - 1  # it holds the next one
-        if stopped and encode_policy(twin) != encode_policy(policy):  # a kill may come between writing the two
+        if stopped and twin.encode() != policy.encode():  # a kill may come between writing the two
             raise InputError(f"{file}: cannot be read: it is damaged (it differs from the checkpoint's policy)")
         policy = twin
     return policy, Saved(round, stopped in (None, "error", "interrupted"))
 
 
 def checkpoint_policy(tensors: State, facts: dict[str, Any]) -> Policy:
-    return Policy(decode_architecture(facts), tensors["policy/params"], tensors["policy/scaling"])
+    return Policy(
+        decode_architecture(facts, state_of(tensors, "constants")), tensors["policy/params"], tensors["policy/scaling"]
+    )
 
 
 def _decode_policy(path: Path) -> tuple[Policy, int | None]:
@@ -136,8 +133,9 @@ def _decode_policy(path: Path) -> tuple[Policy, int | None]:
     if not facts:
         raise InputError(f"{path}: holds tensors, but no medianrl policy")
     with reading(path):
-        model = decode_architecture(facts)
-        scaling = dict.fromkeys(_SCALING, (model.observations.size,)) if model.scaled else {}
+        model = decode_architecture(facts, tensors)
+        scaling = dict.fromkeys(SCALING_TENSORS, (model.observations.size,)) if model.scaled else {}
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in model.constants}
         if {name: tensor.shape for name, tensor in tensors.items()} != model.shapes | scaling:
             raise ValueError("its tensors do not match its architecture")
         if not all(np.isfinite(tensor).all() for tensor in tensors.values()):

@@ -17,8 +17,9 @@ from medianrl.core.files import reading
 from medianrl.envs.catalogue import find_env
 from medianrl.envs.compiled import CompiledEnv
 from medianrl.envs.mdp import TabularMDP
+from medianrl.models.module import find_factory
 from medianrl.options.commands import Listening, is_loopback
-from medianrl.options.plugins import import_named, label, refuse_placeholders
+from medianrl.options.plugins import import_named, label, names_code, refuse_placeholders
 from medianrl.options.schema import Options
 from medianrl.storage.layout import FLEET, MDP, SPACES
 from medianrl.storage.options_file import read_toml
@@ -44,15 +45,24 @@ class Untrusted:
         return Untrusted(file.parent.resolve(), frozenset(names))
 
     def check_training(self, options: Options, fleet: Mapping[str, Any] | None = None) -> None:
-        """Refuse a rule or an attack that is not the user's own code, and all that `check_playing` refuses."""
-        for option in self.names & {"aggregator", "attack", "pre_aggregation"}:
-            value = getattr(options, option)
-            for text in value if isinstance(value, tuple) else [value]:
-                if ":" in (name := text.partition("(")[0].strip()) and not name.startswith("<"):
-                    self._check_module(option, name)
-                    if not _is_own(import_named(option, name)):
-                        self._refuse(option, f"names {name!r}, which is not defined in the working folder")
+        """Refuse a rule, an attack or a network that is not the user's own code, and all that `check_playing` does."""
+        for option in ("aggregator", "attack", "pre_aggregation", "policy", *["init"] * names_code(options.init)):
+            self._check_own(options, option)
         self.check_playing(options, fleet)
+
+    def _check_own(self, options: Options, option: str) -> None:
+        value = getattr(options, option) if option in self.names else ()
+        for text in value if isinstance(value, tuple) else [str(value)]:
+            if ":" in (name := text.partition("(")[0].strip()) and not name.startswith("<"):
+                self._check_module(option, name)
+                if not _is_own(import_named(option, name)):
+                    self._refuse(option, f"names {name!r}, which is not defined in the working folder")
+
+    def make_module(self, options: Options, *arguments: Any) -> Any:
+        """Call the factory that the option `policy` names, if the folder may name it."""
+        refuse_placeholders(options, "policy")
+        self._check_own(options, "policy")
+        return find_factory(options.policy)(*arguments)
 
     def check_playing(self, options: Options, fleet: Mapping[str, Any] | None = None) -> None:
         """Refuse an environment or an address that the folder may not choose.

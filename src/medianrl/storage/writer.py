@@ -23,7 +23,6 @@ from medianrl.storage.agent_log import HEADER
 from medianrl.storage.checkpoint import Progress, encode_checkpoint
 from medianrl.storage.history import History, Row
 from medianrl.storage.options_file import encode_options
-from medianrl.storage.policy_file import encode_policy
 
 # Checkpoints are at least this many seconds apart, and take at most this share of the time.
 _INTERVAL, _TIME_SHARE = 1.0, 0.03
@@ -142,7 +141,7 @@ class RunWriter:
         self._next_save = began + max(_INTERVAL, (time.monotonic() - began) / _TIME_SHARE)
 
     def _encode_policy(self, progress: Progress) -> bytes:
-        return encode_policy(Policy(self._model, progress.server.params, progress.server.scaling), progress.rounds_done)
+        return Policy(self._model, progress.server.params, progress.server.scaling).encode(progress.rounds_done)
 
     def _rewrite_logs(self, history: History) -> None:
         self._close_logs()

@@ -9,6 +9,7 @@ from typing import Any
 from medianrl.core.errors import refuse_unknown, require_grpc
 from medianrl.core.signals import exit_on_sigterm
 from medianrl.models.model import Policy
+from medianrl.models.module import find_factory, is_built_in
 from medianrl.options.commands import AGENT_OPTIONS, Joining
 from medianrl.options.plugins import asks_to_stop, check_callback
 from medianrl.options.schema import Options
@@ -53,6 +54,8 @@ def join(
     joining = Joining.check(options | {"address": address})
     if joining.attack is not None:
         joining = joining.model_copy(update={"attack": checked_attack(joining.attack)})
+    if joining.policy is not None and not is_built_in(joining.policy):
+        find_factory(joining.policy)  # a mistake shows before any server is found
     identity = load_identity(joining.credentials, "agent")
     latest, leaving = Membership(int(identity.name.removeprefix("agent-"))), threading.Event()
 

@@ -1,17 +1,16 @@
 """From options to the pieces of a run. Whatever cannot work is refused here, before any work."""
 
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from medianrl.algorithms.base import Algorithm
 from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with, foreign_options, with_algorithm
 from medianrl.attacks.adversary import Adversary
 from medianrl.core import machine
-from medianrl.core.errors import InputError, require
+from medianrl.core.errors import InputError, NotApplicable, require
 from medianrl.core.spaces import Box
 from medianrl.core.streams import generator
 from medianrl.envs.catalogue import open_task
@@ -19,13 +18,15 @@ from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
 from medianrl.learners.base import memory_needs
+from medianrl.models.ensemble import Ensemble, single_network
 from medianrl.models.mlp import MLP
-from medianrl.models.model import Policy
-from medianrl.models.start import first_model, first_policy, given_policy, single_network
+from medianrl.models.model import Model, Policy
+from medianrl.models.module import Module, is_built_in, ready_to_run
+from medianrl.models.start import can_rescale, first_model, first_policy, new_network
 from medianrl.options.plugins import refuse_placeholders
 from medianrl.options.schema import Options
 from medianrl.sampling.evaluation import check_fit, open_sampler
-from medianrl.storage.policy_file import read_layers
+from medianrl.training.warm_start import network_options, starting_policy
 from medianrl.transport.base import LocalTransport, Transport
 
 _MOST_EPISODES_PER_ROUND = 1_000_000_000
@@ -62,7 +63,7 @@ class Plan:
 
 def make_plan(options: Options, resumed: Policy | None = None, task: Task | None = None) -> Plan:
     """`resumed` takes the place of the policy that the options would start from, and `task` that of their `env`."""
-    refuse_placeholders(options, "aggregator", "attack", *() if resumed else ["init"])
+    refuse_placeholders(options, "aggregator", "attack", "policy", *() if resumed else ["init"])
     for name in ("byzantine", "quorum"):
         if (count := getattr(options, name) or 0) > options.agents:
             raise InputError(f"{name}: {count} is more than the {options.agents} agents")
@@ -89,14 +90,26 @@ def make_plan(options: Options, resumed: Policy | None = None, task: Task | None
 def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
     options = with_algorithm(options, task)
     given, kind = None, ALGORITHMS[options.algorithm]
+    refuse_idle(idle_options(options, task), options.direct())
+    if options.action_masks is None and not resumed and task.gives_masks():
+        options = options.with_defaults(action_masks=True)
+    # A network that exists already, or whose shape the user's code decides, sets the defaults that depend on it.
+    network: MLP | Module | None = None
     if resumed:
         check_fit(resumed, task, "the run's policy")
+        resumed = ready_to_run(resumed, options.policy, options.torch_device)
+        network = resumed.model.member if isinstance(resumed.model, Ensemble) else single_network(resumed, "resume")
     elif options.init is not None:
-        given = given_policy(_loaded(options.init), task, isinstance(task, TabularTask))
-        check_fit(given, task, "init: the policy")
-    refuse_idle(idle_options(options, task), options.direct())
-    options = _with_defaults(options, task, given)
-    model = first_model(options, task, given)
+        network = single_network(given := starting_policy(options, task), "init")
+    elif options.policy is not None and not is_built_in(options.policy):
+        network = new_network(options, task)
+    is_module = isinstance(network, Module) or options.policy is not None
+    if is_module and (not kind.takes_modules or isinstance(task, TabularTask)):
+        raise NotApplicable(
+            f"policy: a PyTorch network needs the algorithm {algorithms_with('takes_modules')}, and no tabular MDP"
+        )
+    options = _with_defaults(options, task, network)
+    model = first_model(options, network or new_network(options, task), given is not None)
     _check_memory(options, task, model)
 
     new_policy = partial(first_policy, options, model, given, generator(options.seed, "parameters"))
@@ -108,22 +121,15 @@ def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
     return Plan(options, task, policy, algorithm, Adversary(options, algorithm.defence, algorithm.model, task))
 
 
-def _loaded(init: Any) -> Any:
-    try:
-        return read_layers(init) if isinstance(init, str | os.PathLike) else getattr(init, "policy", init)
-    except InputError as error:
-        raise InputError(f"init: {error}") from None
-
-
-def _with_defaults(options: Options, task: Task, given: Policy | None) -> Options:
-    """Those of the task and of the given policy come first, then the algorithm's, then the general ones."""
+def _with_defaults(options: Options, task: Task, network: MLP | Module | None) -> Options:
+    """Those of the task and of a known network come first, then the algorithm's, then the general ones."""
     kind = ALGORITHMS[options.algorithm]
     scalable = kind.scales_observations and task.observations.reals > 0
     options = options.without(foreign_options(options.algorithm)).with_defaults(horizon=task.horizon)
-    if given:
-        model = single_network(given, "init")
-        options = options.with_defaults(hidden=model.hidden, observation_clip=model.clip)
-    if task.has_states:
+    if network:
+        options = options.without(["hidden"]).with_defaults(**network_options(network), observation_clip=network.clip)
+        options = options.with_defaults(action_masks=network.masked or None)
+    if task.has_states and options.policy is None:
         options = options.with_defaults(hidden=())
     if isinstance(task, TabularTask):
         options = options.with_defaults(gamma=task.mdp.gamma)
@@ -140,15 +146,13 @@ def _with_defaults(options: Options, task: Task, given: Policy | None) -> Option
         )
     if options.critic:
         options = options.with_defaults(baseline=False)
-    if options.init is not None:  # a new scaling can be undone in the first layer, unless the inputs are clipped
-        return options.with_defaults(
-            scale_observations=scalable and bool(options.max_kl) and not options.observation_clip
-        )
+    if options.init is not None:
+        return options.with_defaults(scale_observations=scalable and can_rescale(options, network))
     options = options.with_defaults(scale_observations=scalable)
     return options.with_defaults(observation_clip=kind.input_bound(options) if options.scale_observations else None)
 
 
-def _check_memory(options: Options, task: Task, model: MLP) -> None:
+def _check_memory(options: Options, task: Task, model: Model) -> None:
     episodes, workers = max(options.episodes, options.budget or 0), options.workers or machine.cores()
     needs = memory_needs(
         model, task, task.horizon, options.agents, episodes, options.critic, workers, options.segment or 0
@@ -168,7 +172,17 @@ def idle_options(options: Options, task: Task) -> dict[str, str]:
     }
     no_reals, unscaled = "the observations hold no real numbers", options.scale_observations is False
     new_softmax = options.init is None and not isinstance(task.actions, Box)
+    is_own = options.policy is not None and not is_built_in(options.policy)
     for name, is_idle, reason in [
+        *((name, is_own, "your module decides its own layers") for name in ("hidden", "activation")),
+        ("torch_device", options.policy is None and options.init is None, "policy names no PyTorch network"),
+        (
+            "unroll",
+            options.init is None and options.policy in (None, "cnn") and "unroll" not in idle,
+            "there is no memory",
+        ),
+        ("action_masks", options.action_masks and isinstance(task.actions, Box), "the actions are real numbers"),
+        ("action_masks", options.action_masks and isinstance(task, CompiledTask), "a compiled task gives no masks"),
         (
             "trace",
             options.trace != 1 and not options.critic and "critic" not in idle,

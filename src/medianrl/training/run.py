@@ -15,6 +15,7 @@ from medianrl.core.signals import exit_on_sigterm
 from medianrl.core.streams import stream_key
 from medianrl.envs.catalogue import open_task
 from medianrl.models.model import Policy
+from medianrl.models.module import ready_to_run, with_code
 from medianrl.options.commands import Certification, Evaluation, FleetCertification
 from medianrl.options.schema import Options
 from medianrl.sampling.evaluation import play_returns
@@ -103,9 +104,7 @@ class Run:
 
     def export_onnx(self, file: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write the greedy policy, with its scaling and clipping."""
-        from medianrl.storage.onnx_file import export_onnx
-
-        return export_onnx(self.policy, file, overwrite)
+        return self.policy.export_onnx(file, overwrite)
 
     @exit_on_sigterm()
     def render(self, file: str | os.PathLike[str], **options: Any) -> float:
@@ -145,6 +144,10 @@ def read_run(folder: str | os.PathLike[str], changes: Mapping[str, Any], trust: 
     metrics = read_metrics(path, saved.round or 0)
     log = partial(read_agent_log, path.absolute(), load_options(path, {}).agents, saved.round or 0)
     untrusted = Untrusted.of(path / OPTIONS, changes, trust)
+    if changes.get("policy") is not None:
+        policy = ready_to_run(policy, options.policy, options.torch_device)
+    else:
+        policy = with_code(policy, options.policy and partial(untrusted.make_module, options), options.torch_device)
     return Run(options, policy, metrics.columns(), manifest.dropped, manifest.stopped, log, untrusted), saved
 
 

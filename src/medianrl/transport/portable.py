@@ -13,6 +13,8 @@ from medianrl.envs.catalogue import find_env
 from medianrl.envs.compiled import CompiledEnv, CompiledTask
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
+from medianrl.models.model import Policy
+from medianrl.options.plugins import names_code
 from medianrl.options.schema import Options
 from medianrl.storage.policy_file import read_layers
 
@@ -52,9 +54,9 @@ def portable_options(options: Options, task: Task, files: FileCache) -> Portable
     portable = PortableOptions(options, {} if isinstance(task, CompiledTask) else _registered())
     if isinstance(task, TabularTask) and isinstance(options.env, str | os.PathLike):
         portable = portable.with_options(env=files.env(os.fspath(options.env)))
-    if isinstance(init := options.init, str | os.PathLike):
+    if isinstance(init := options.init, str | os.PathLike) and not names_code(init):
         portable = portable.with_options(init=files.layers(Path(init)))
-    elif hasattr(init, "policy"):
+    elif isinstance(getattr(init, "policy", None), Policy):
         portable = portable.with_options(init=init.policy)
     for name, value in [*options, ("env", portable.registered)]:
         try:

@@ -24,8 +24,8 @@ from medianrl.core.streams import stream_key
 from medianrl.envs.catalogue import open_task
 from medianrl.envs.compiled import CompiledTask
 from medianrl.learners.base import memory_needs
-from medianrl.models.mlp import MLP
-from medianrl.models.model import Policy
+from medianrl.models.model import Model, Policy
+from medianrl.models.module import is_built_in
 from medianrl.options.commands import Joining
 from medianrl.options.schema import MOST_EPISODES, MOST_SEGMENT, Options
 from medianrl.sampling.evaluation import open_sampler, sample_returns
@@ -53,7 +53,7 @@ def longest_call(gigabytes: float) -> int:
     return int(gigabytes * 1e9 / _COPIES)
 
 
-def policies_from(models: Sequence[MLP], numbers: Floats) -> list[Policy]:
+def policies_from(models: Sequence[Model], numbers: Floats) -> list[Policy]:
     """The policies in a message, which holds the parameters and then the scaling of each."""
     sizes = [size for each in models for size in (each.size, 2 * each.observations.size)]
     if len(numbers) != sum(sizes):
@@ -161,7 +161,14 @@ class Agent:
             self._options = options = Options.check(settings.learning | own | {"attack": self._joining.attack})
         except InputError as error:
             raise wire.Malformed(printable(str(error))) from None
-        self._models = [shape.on(self._task) for shape in settings.shapes]
+        factory = self._joining.policy
+        if (
+            factory
+            and not is_built_in(factory)
+            and all(not each.module or each.module.name for each in settings.shapes)
+        ):
+            raise InputError("policy: the run trains a built-in network, and takes no module of yours")
+        self._models = [shape.on(self._task, factory, self._joining.torch_device) for shape in settings.shapes]
         model = self._models[0]
         self._learner = learner = kind(model, options)
         self._check_memory(1)

@@ -15,8 +15,8 @@ from medianrl.core.errors import InputError, NoQuorum
 from medianrl.core.messages import Fields, Replies, Report, Request
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
+from medianrl.models.ensemble import single_network
 from medianrl.models.model import Policy
-from medianrl.models.start import single_network
 from medianrl.options.commands import Listening
 from medianrl.options.schema import Options
 from medianrl.storage import layout

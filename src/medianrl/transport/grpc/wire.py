@@ -10,24 +10,26 @@ import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, ValidationError
 
 from medianrl.core.arrays import Floats
-from medianrl.core.errors import LONGEST_TEXT, printable
+from medianrl.core.errors import LONGEST_TEXT, InputError, printable
 from medianrl.core.messages import Fields, Report
 from medianrl.core.spaces import ActionSpace, Layout, in_words
+from medianrl.core.tensor_file import checksum
 from medianrl.envs.task import Task
 from medianrl.learners.base import Learner
 from medianrl.learners.ppo import PPOLearner
 from medianrl.learners.reinforce import Reinforce
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
+from medianrl.models.module import Architecture, Module, is_built_in
 from medianrl.options.parsing import Checked
-from medianrl.options.schema import Horizon, Positive
+from medianrl.options.schema import Activation, Horizon, Positive
 
 SERVICE, METHOD = "medianrl.Fleet2", "Join"
 TIMEOUT = "timeout-ms"
@@ -203,22 +205,45 @@ def _signature(space: Layout | ActionSpace) -> str:
 
 
 class Shape(_Message):
-    """A model without its spaces: an agent uses those of its own environment."""
+    """A model without its spaces or its code: an agent uses its own."""
 
     hidden: tuple[Annotated[int, Field(ge=1, le=65_536)], ...] = Field(max_length=100)
-    biased: bool
     scaled: bool
     clip: Positive | None
     action_units: tuple[tuple[float, ...], tuple[Positive, ...]] | None
+    masked: bool | None = None
+    biased: bool = True
+    activations: tuple[Activation, ...] = ()
+    module: Architecture | None = None
+    temperature: Positive = 1.0
+    constants: _Word = ""
+    """A checksum of a module's constants, which are never sent."""
 
     @classmethod
-    def of(cls, model: MLP) -> Self:
-        return cls(**{name: getattr(model, name) for name in cls.model_fields})
+    def of(cls, model: Model) -> Self:
+        own = {name: getattr(model, name) for name in cls.model_fields if hasattr(model, name)}
+        return cls(**own | {"constants": checksum(model.constants, {})})
 
-    def on(self, task: Task) -> MLP:
+    def on(self, task: Task, policy: Any = None, device: str = "cpu") -> Model:
+        """`policy` is the agent's own option."""
         if {len(each) for each in self.action_units or ()} - {task.actions.size}:
             raise Malformed("its action units do not fit the actions")
-        return MLP(observations=task.observations, actions=task.actions, **dict(self))
+        common = {name: getattr(self, name) for name in ("scaled", "clip", "action_units", "masked")}
+        if not (stated := self.module):
+            if len(self.activations) not in (0, len(self.hidden)):
+                raise Malformed("its activations do not fit its layers")
+            return MLP(
+                task.observations, self.hidden, task.actions, self.biased, activations=self.activations, **common
+            )
+        if not stated.name and (policy is None or is_built_in(policy)):
+            raise InputError("policy: the run trains a PyTorch module, and a server sends no code; give its factory")
+        model = Module.of(
+            stated.name or policy, task.observations, task.actions, device, self.hidden, stated.activation
+        )
+        model.module.refuse_other(stated)
+        if checksum(model.constants, {}) != self.constants:
+            raise InputError("policy: this module's buffers or frozen parameters have other values than the run's")
+        return replace(model, temperature=self.temperature, **common)
 
 
 class Settings(_Message):

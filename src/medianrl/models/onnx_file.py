@@ -1,7 +1,5 @@
 """A policy as an ONNX model, from the environment's observations to the actions that it accepts."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,10 +7,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from medianrl.core import __version__
 from medianrl.core.errors import InputError, require
-from medianrl.core.files import write_new
 from medianrl.core.spaces import Box, Discrete, MultiDiscrete, Part
+from medianrl.models.ensemble import single_network
+from medianrl.models.mlp import MLP
 from medianrl.models.model import Policy
-from medianrl.models.start import single_network
 
 # Those of ONNX 1.8. Left alone, the library would stamp its own, which runtimes older than itself refuse.
 OPSET, IR_VERSION = 13, 7
@@ -27,7 +25,7 @@ class _Graph:
     def __init__(self) -> None:
         self._onnx = require("onnx", "onnx")
         self._parts: dict[str, list[Any]] = {"nodes": [], "inputs": [], "outputs": [], "initializer": []}
-        self._bytes = 0
+        self._bytes, self._opset, self._ir_version = 0, OPSET, IR_VERSION
 
     def input(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> str:
         while any(name == taken.name for taken in self._parts["inputs"]):  # the key "a.b" beside "b" within "a"
@@ -65,12 +63,23 @@ class _Graph:
         """ONNX's own Clip takes only one pair of bounds."""
         return self.apply("Min", self.apply("Max", value, self.constant(low, dtype)), self.constant(high, dtype))
 
+    def embed(self, model: Any, *operands: str) -> list[str]:
+        """Apply another ONNX model, and give its outputs."""
+        inner = self._onnx.compose.add_prefix(model, "module/").graph
+        for operand, own in zip(operands, inner.input, strict=False):
+            self._parts["nodes"].append(self._onnx.helper.make_node("Identity", [operand], [own.name]))
+        self._parts["nodes"] += inner.node
+        self._parts["initializer"] += inner.initializer
+        self._opset = next(each.version for each in model.opset_import if not each.domain)
+        self._ir_version = model.ir_version
+        return [output.name for output in inner.output]
+
     def encode(self) -> bytes:
         helper = self._onnx.helper
         model = helper.make_model(
             helper.make_graph(name="policy", **self._parts),
-            opset_imports=[helper.make_opsetid("", OPSET)],
-            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", self._opset)],
+            ir_version=self._ir_version,
             producer_name="medianrl",
             producer_version=__version__,
         )
@@ -83,36 +92,49 @@ class _Graph:
         return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-def export_onnx(policy: Policy, file: str | os.PathLike[str], overwrite: bool = False) -> Path:
+def encode_onnx(policy: Policy) -> bytes:
     graph, model = _Graph(), single_network(policy, "export")
-    parts, tensors = model.observations.parts, model.tensors(policy.params)
-    scalings = np.split(policy.scaling, np.cumsum([part.size for part in parts])[:-1], axis=1)
-    encoded = [_encode(graph, part, scaling, model.clip) for part, scaling in zip(parts, scalings, strict=True)]
-    x = graph.apply("Concat", *encoded, axis=1)
-    for layer in range(len(model.hidden) + 1):
-        x = graph.apply("Tanh", x) if layer else x
-        x = graph.apply("MatMul", x, graph.constant(tensors[f"layer{layer}.weight"]))
-        if model.biased:
-            x = graph.apply("Add", x, graph.constant(tensors[f"layer{layer}.bias"]))
-    if isinstance(model.actions, Box):
+    layout, space, tensors = model.observations, model.actions, model.tensors(policy.params)
+    parts = zip(layout.parts, layout.places, strict=True)
+    encoded = [
+        _encode(graph, part, policy.scaling[:, place], model.clip, isinstance(model, MLP)) for part, place in parts
+    ]
+    x, memory = graph.apply("Concat", *encoded, axis=1), None
+    if isinstance(model, MLP):
+        for layer, activation in enumerate((*model.activations, "")):
+            x = graph.apply("MatMul", x, graph.constant(tensors[f"layer{layer}.weight"]))
+            if model.biased:
+                x = graph.apply("Add", x, graph.constant(tensors[f"layer{layer}.bias"]))
+            x = graph.apply(activation.title(), x) if activation else x
+    else:
+        inputs = [graph.input("memory", (model.memory_size,), np.float32)] if model.memory_size else []
+        x, *rest = graph.embed(model.runner.to_onnx(policy.packed.weights), x, *inputs)
+        x, memory = graph.apply("Div", x, graph.constant(model.temperature)), rest[0] if rest else None
+    if isinstance(space, Box):
         centre, unit = np.array(model.action_units)
         mean = graph.apply("Add", graph.apply("Mul", x, graph.constant(unit)), graph.constant(centre))
-        _gaussian(graph, model.actions, mean, unit * np.exp(tensors["log_std"]))
+        _gaussian(graph, space, mean, unit * np.exp(tensors["log_std"]))
     else:
-        _softmax(graph, model.actions, x)
-    return write_new("onnx", file, graph.encode(), overwrite)
+        if model.masked:
+            x = graph.apply("Where", graph.input("action_mask", (space.width,), np.bool_), x, graph.constant(-np.inf))
+        _softmax(graph, space, x)
+    if memory:
+        graph.output("next_memory", memory, (model.memory_size,))
+    return graph.encode()
 
 
-def _encode(graph: _Graph, part: Part, scaling: Any, clip: float | None) -> str:
-    """A new input, as the network takes it: one-hot, or scaled and clipped."""
+def _encode(graph: _Graph, part: Part, scaling: Any, clip: float | None, one_hot: bool) -> str:
+    """A new input, as the network takes it: categories, or numbers that are scaled and clipped."""
     name = ".".join(map(str, ("observation", *part.path)))
     real = np.float64 if (abs(scaling[0]) > _FAR_FROM_ZERO * scaling[1]).any() else np.float32
     x = graph.reshape(graph.input(name, part.shape, np.int64 if part.counts else real), (part.size,))
     if part.counts:
-        entries = np.repeat(np.arange(part.size), part.counts)
-        values = np.concatenate([start + np.arange(n) for start, n in zip(part.starts, part.counts, strict=True)])
-        x = graph.apply("Gather", x, graph.constant(entries, np.int64), axis=1)
-        return graph.cast(graph.apply("Equal", x, graph.constant(values, np.int64)), np.float32)
+        if one_hot:
+            entries = np.repeat(np.arange(part.size), part.counts)
+            values = np.concatenate([start + np.arange(n) for start, n in zip(part.starts, part.counts, strict=True)])
+            x = graph.apply("Gather", x, graph.constant(entries, np.int64), axis=1)
+            x = graph.apply("Equal", x, graph.constant(values, np.int64))
+        return graph.cast(x, np.float32)
     x = graph.cast(graph.apply("Sub", x, graph.constant(scaling[0], real)), np.float32)
     x = graph.apply("Mul", x, graph.constant(1 / scaling[1]))
     return x if clip is None else graph.clip(x, -clip, clip)
