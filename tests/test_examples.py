@@ -64,3 +64,9 @@ def test_every_machine_of_the_fleet_improves(run_example):
     first, *later = run_example("fleet")
     assert later[::2] == [0, 1, 2, 3]
     assert min(later[1::2]) > first / 3
+
+
+@pytest.mark.slow
+def test_training_improves_on_the_thermostat(run_example):
+    thermostat, clone, trained, *suspects = run_example("better_controller")
+    assert (clone, trained < 0.9 * thermostat, suspects) == (pytest.approx(thermostat, rel=0.05), True, [7, 8, 9])

@@ -70,7 +70,7 @@ def test_a_later_look_reports_the_clipped_surrogate_and_the_critic(space, monkey
     replies_later, _ = learner(later, np.array([0]), state, None)
     assert (replies.steps, replies_later.steps) == (STEPS, 0)
 
-    seen, following, drawn, rewards, terminated, ended, returns = (field[0] for field in sampler.segments)
+    seen, following, drawn, rewards, terminated, ended, returns = (field[0] for field in sampler.segments[:7])
 
     def value(rows, params=critic):
         return SHIFT + SCALE * forward(learner.critic, params, rows)[:, 0]

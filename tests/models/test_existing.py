@@ -100,7 +100,7 @@ def test_a_stable_baselines_model_gives_the_same_greedy_actions(kind, env, norma
     loaded = type(model).load(tmp_path / "model.zip", device="cpu")
     for init in (model, (loaded, vector) if normalised else loaded):
         np.testing.assert_allclose(first_policy(env=env, init=init).act(seen, greedy=True), expected, atol=1e-4)
-    if normalised:
+    if normalised and kind in ("PPO", "A2C"):
         with pytest.raises(InputError, match="trained with VecNormalize"):
             first_policy(env=env, init=loaded)
     with pytest.raises(InputError, match="is a pickle"):

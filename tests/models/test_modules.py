@@ -336,11 +336,11 @@ def test_a_stored_module_comes_from_the_caller_or_the_working_folder(tmp_path, m
 
 @pytest.mark.slow
 def test_a_sweep_takes_networks_as_an_axis(tmp_path):
-    shared = {"hidden": [[4]], "agents": 3, "steps_per_agent": 64, "horizon": 20}
+    shared = {"hidden": [4], "agents": 3, "steps_per_agent": 64, "horizon": 20}
     sweep = medianrl.sweep(
-        policy=["gru", small], **shared, seeds=1, evaluation_episodes=2, workers=1, out=tmp_path / "s"
+        grid={"policy": ["gru", small]}, **shared, seeds=1, evaluation_episodes=2, workers=1, out=tmp_path / "s"
     )
-    assert sweep.results["status"].tolist() == ["done"] * 2
+    assert [row["status"] for row in sweep.results()] == ["done"] * 2
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def test_episodes_go_on_across_segments(env):
     for agent in range(2):
         age = 0
         for seen, following, drawn, reward, terminated, ended, earned in zip(
-            *(f[agent] for f in segments), strict=True
+            *(f[agent] for f in segments[:7]), strict=True
         ):
             assert age or abs(seen).max() <= 0.05
             reference.reset()

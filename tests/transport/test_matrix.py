@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from fleet_rig import SMALL, local
 from fleet_rig import rig as rig
+from modules import Remembering, small, wider
 
 import medianrl
 from medianrl.algorithms.catalogue import ALGORITHMS
@@ -22,6 +23,9 @@ LEARNERS = {
     | {"algorithm": "ensemble", "groups": 2, "critic": 4, "estimator": "standardised"},
     "segments": {"algorithm": "ppo", "episodes": None, "segment": 20, "epochs": 2, "hidden": (8,)},
     "segments on Gymnasium": PENDULUM | {"algorithm": "ppo", "episodes": None, "segment": 7, "epochs": 1},
+    "memory": {"algorithm": "ppo", "episodes": None, "segment": 9, "epochs": 1, "policy": "gru", "hidden": 4},
+    "a user's module": PENDULUM | {"policy": Remembering},
+    "masks": {"env": "Taxi-v4", "horizon": 9, "algorithm": "ppo", "episodes": None, "segment": 7, "epochs": 1},
     "a budget of steps": {"algorithm": "gm-fedreinforce", "steps_per_agent": 200},
     "anchored corrections": {"algorithm": "fedpg-br"},
     "recursive corrections": PENDULUM | {"algorithm": "byzpg"},
@@ -50,7 +54,7 @@ def ray(cluster):
 @pytest.fixture
 def grpc(rig):
     def serve(**options):
-        rig.join_all(seed=options["seed"], env=options.get("env"))
+        rig.join_all(seed=options["seed"], env=options.get("env"), policy=options.get("policy"))
         return rig.serve(**options)
 
     return serve
@@ -115,3 +119,16 @@ def test_a_fleet_runs_another_learner_once_it_is_listed(rig, monkeypatch):
     monkeypatch.setitem(wire.LEARNERS, "signs", Signs)
     rig.join_all()
     assert rig.serve().params.tobytes() == local().params.tobytes() != plain.params.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [(None, "give its factory"), (wider, r"1\.weight, this module has the shape \[9, 4\], and the run's has .*8, 4")],
+)
+def test_an_agent_needs_the_runs_module(rig, own, message):
+    rig.join_all(2, policy=small)
+    odd = rig.join(2, policy=own)
+    served = rig.serving(policy=small, deadline=1, rounds=50, callback=lambda result: odd.done())
+    with pytest.raises(medianrl.InputError, match=message):
+        odd.result(30)
+    assert set(served.result(30).metrics["reports"]) == {2}

@@ -15,6 +15,7 @@ from medianrl.core.errors import InputError
 from medianrl.core.streams import stream_key
 from medianrl.envs.catalogue import open_task
 from medianrl.models.model import Policy
+from medianrl.models.module import Code, with_code
 from medianrl.options.commands import Certification
 from medianrl.options.schema import Options
 from medianrl.sampling.evaluation import check_fit, sample_returns
@@ -68,7 +69,9 @@ class Claim:
     @staticmethod
     def of(policy: Policy, options: Options, asked: Certification) -> "Claim":
         agents, tolerate = _evaluators(options, asked)
-        return Claim((policy,) if asked.against is None else (policy, _rival(asked.against)), agents, tolerate, asked)
+        return Claim(
+            (policy,) if asked.against is None else (policy, _rival(asked.against, policy)), agents, tolerate, asked
+        )
 
     def certificate(self, low: float, high: float, bounds: Callable[[float, float], Floats], each: bool) -> Certificate:
         """`bounds(width, failure)` are the evaluators' reports, with NaN for none. `each` asks for `per_agent`."""
@@ -118,9 +121,13 @@ def _evaluators(options: Options, asked: Certification) -> tuple[int, int]:
     return agents, tolerate
 
 
-def _rival(given: Any) -> Policy:
+def _rival(given: Any, own: Policy) -> Policy:
+    """One from a file runs on the same module as `own`."""
     try:
-        policy = load_policy(given) if isinstance(given, str | os.PathLike) else getattr(given, "policy", given)
+        policy = getattr(given, "policy", given)
+        if isinstance(given, str | os.PathLike):
+            code = getattr(own.model, "code", Code())
+            policy = with_code(load_policy(given), code.factory, code.device)
     except InputError as error:
         raise InputError(f"against: {error}") from None
     if not isinstance(policy, Policy):

@@ -173,14 +173,11 @@ def idle_options(options: Options, task: Task) -> dict[str, str]:
     no_reals, unscaled = "the observations hold no real numbers", options.scale_observations is False
     new_softmax = options.init is None and not isinstance(task.actions, Box)
     is_own = options.policy is not None and not is_built_in(options.policy)
+    is_compiled, forgets = (options.init is None and options.policy in kinds for kinds in ([None], [None, "cnn"]))
     for name, is_idle, reason in [
         *((name, is_own, "your module decides its own layers") for name in ("hidden", "activation")),
-        ("torch_device", options.policy is None and options.init is None, "policy names no PyTorch network"),
-        (
-            "unroll",
-            options.init is None and options.policy in (None, "cnn") and "unroll" not in idle,
-            "there is no memory",
-        ),
+        ("torch_device", is_compiled and options.torch_device != "cpu", "policy names no PyTorch network"),
+        ("unroll", forgets and options.unroll != Options().unroll and "unroll" not in idle, "there is no memory"),
         ("action_masks", options.action_masks and isinstance(task.actions, Box), "the actions are real numbers"),
         ("action_masks", options.action_masks and isinstance(task, CompiledTask), "a compiled task gives no masks"),
         (

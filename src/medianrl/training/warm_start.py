@@ -30,7 +30,7 @@ def starting_policy(options: Options, task: Task) -> Policy:
         from medianrl.models.pytorch.importing import from_stable_baselines
 
         policy = from_stable_baselines(source, statistics, task)
-    elif "torch" in sys.modules and isinstance(init, sys.modules["torch"].nn.Module):
+    elif (torch := sys.modules.get("torch")) and isinstance(init, torch.nn.Module):
         from medianrl.models.pytorch.importing import from_module
 
         policy = from_module(init, task, options.torch_device, compiled=not has_factory)

@@ -112,12 +112,8 @@ def from_stable_baselines(source: Any, statistics: Any, task: Task) -> Policy:
 
 
 def _was_normalised(source: Any) -> bool:
-    """A model remembers its last observation, and with VecNormalize also the raw one. An off-policy one always does."""
-    raw, seen = source._last_original_obs, source._last_obs
-    if raw is None or not hasattr(source, "replay_buffer"):
-        return raw is not None
-    pairs = [(raw[key], seen[key]) for key in seen] if isinstance(seen, dict) else [(raw, seen)]
-    return seen is not None and not all(np.array_equal(*pair) for pair in pairs)
+    """An on-policy model remembers its last raw observation only under VecNormalize. Others leave no such trace."""
+    return source._last_original_obs is not None and not hasattr(source, "replay_buffer")
 
 
 def _with_statistics(model: MLP, params: Floats, statistics: Any) -> Policy:
