@@ -25,7 +25,9 @@ from medianrl.models.model import Model, Policy
 from medianrl.options.schema import MOST_ROUNDS, Options
 
 # A budget is cut into about this many rounds, as far as these lengths of a segment allow.
-_ROUNDS, _SHORTEST_SEGMENT, _LONGEST_SEGMENT = 400, 32, 256
+# A rare fall must be in most agents' segments, or the median takes it for an outlier.
+_ROUNDS, _SHORTEST_SEGMENT, _LONGEST_SEGMENT = 400, 32, 1024
+_MINIBATCH = 160
 # The default budget is so many episodes of full length, within these bounds.
 _EPISODES, _LEAST_BUDGET, _GREATEST_BUDGET = 250, 25_000, 250_000
 # The values' scale follows about this many rounds, since returns grow as the policy learns.
@@ -72,6 +74,7 @@ class PPO(FedReinforce):
         if (options.given("minibatches") or 0) > segment:
             raise InputError(f"minibatches: {options.minibatches} is more than a segment's {segment} steps")
         options = with_guards(options).with_defaults(segment=segment, rounds=min(-(-budget // segment), MOST_ROUNDS))
+        options = options.with_defaults(minibatches=min(max(round(segment / _MINIBATCH), 2), 8))
         if options.init is None:
             options = options.with_defaults(hidden=(64, 64))
         step_size = _STEP_SIZE * min(64 / max(options.hidden), 1) if options.hidden else 0.01

@@ -105,7 +105,7 @@ class Options(Checked):
         None, ge=1, le=MOST_SEGMENT, description="ppo: steps per agent per round (default: by the budget)"
     )
     epochs: Whole = Field(4, ge=1, le=1000, description="ppo: passes over each segment")
-    minibatches: Whole = Field(2, ge=1, le=1000, description="ppo: looks in each pass")
+    minibatches: Whole = Field(2, ge=1, le=1000, description="ppo: looks in each pass; long segments get more")
     unroll: Whole = Field(16, ge=1, le=MOST_SEGMENT, description="ppo: steps that a gradient goes back through memory")
     clip_range: Positive = Field(0.2, description="ppo: how far from 1 a probability ratio still earns anything")
     entropy_bonus: Real = Field(0.0, ge=0, le=1e6, description="ppo: the weight of the policy's entropy")

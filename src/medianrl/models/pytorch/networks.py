@@ -19,6 +19,12 @@ from medianrl.core.spaces import Layout, Part
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 # A picture is shrunk until no side is longer than this. One with long sides first takes a large stride.
 _LAST_SIDE, _LONG_SIDE = 5, 48
+# A reading usually changes by a small part of its deviation in a step.
+_CHANGE_GAIN = 5.0
+
+
+def _parts(layout: Layout) -> list[tuple[Part, slice]]:
+    return list(zip(layout.parts, layout.places, strict=True))
 
 
 class Network(nn.Module, ABC):
@@ -77,8 +83,10 @@ class BuiltIn(Network):
                 self.pictures[str(index)] = convolutions = _Convolutions(part.shape)
             width += convolutions.width if part.is_picture else sum(part.counts) or part.size
         if name == "gru":
-            self.memory_size, *rest = hidden
-            self.gru, width, hidden = nn.GRU(width, self.memory_size), width + self.memory_size, tuple(rest)
+            self._readings = [at for part, at in _parts(layout) if not (part.is_picture or part.counts)]
+            self._widths = [hidden[0], sum(at.stop - at.start for at in self._readings)]
+            self.memory_size, self.gru = sum(self._widths), nn.GRU(width + self._widths[1], hidden[0])
+            width, hidden = width + self.memory_size, hidden[1:]
         layers = [nn.Linear(*ends) for ends in pairwise((width, *hidden, outputs))]
         self.dense = nn.Sequential(*[each for layer in layers for each in (layer, ACTIVATIONS[activation]())][:-1])
         for layer in self.modules():
@@ -90,7 +98,7 @@ class BuiltIn(Network):
 
     def _features(self, rows: Tensor) -> Tensor:
         pieces = []
-        for index, (part, place) in enumerate(zip(self._layout.parts, self._layout.places, strict=True)):
+        for index, (part, place) in enumerate(_parts(self._layout)):
             if part.is_picture:
                 pieces.append(self.pictures[str(index)](rows[:, place]))
             elif not part.counts:
@@ -99,19 +107,29 @@ class BuiltIn(Network):
                 pieces.append((rows[:, entry, None] == torch.arange(start, start + count, device=rows.device)).float())
         return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
 
+    def _changes(self, rows: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """For `rows[step, episode]`: how each reading has changed in each step, and the last readings.
+
+        Rates are what a task most often hides, and a GRU is slow to find such small differences by itself.
+        """
+        readings = torch.cat([rows[..., :0], *(rows[..., at] for at in self._readings)], 2)
+        first = torch.where(memory.abs().sum(1, keepdim=True) > 0, memory[:, self._widths[0] :], readings[0])
+        return torch.tanh(_CHANGE_GAIN * (readings - torch.cat([first[None], readings[:-1]]))), readings[-1]
+
     def forward(self, rows: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         features = self._features(rows)
-        if self.memory_size:
-            gru: Any = self.gru
-            memory = torch.gru_cell(
-                features, memory, gru.weight_ih_l0, gru.weight_hh_l0, gru.bias_ih_l0, gru.bias_hh_l0
-            )
-            features = torch.cat([features, memory], 1)
-        return self.dense(features), memory
+        if not self.memory_size:
+            return self.dense(features), memory
+        changes, readings = self._changes(rows[None], memory)
+        features = torch.cat([features, changes[0]], 1)
+        state = torch.gru_cell(features, memory[:, : self._widths[0]], *self.gru.parameters())
+        return self.dense(torch.cat([features, state], 1)), torch.cat([state, readings], 1)
 
     def unroll(self, rows: Tensor, memory: Tensor) -> Tensor:
         features = self._features(rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
-        return self.dense(torch.cat([features, self.gru(features, memory[None])[0]], 2))  # type: ignore[no-any-return]
+        features = torch.cat([features, self._changes(rows, memory)[0]], 2)
+        states, _ = self.gru(features, memory[None, :, : self._widths[0]].contiguous())
+        return self.dense(torch.cat([features, states], 2))  # type: ignore[no-any-return]
 
 
 def observation_space(layout: Layout) -> spaces.Space[Any]:
@@ -170,7 +188,7 @@ class Adapter(Network):
 
     def _observations(self, rows: Tensor) -> Any:
         leaves = []
-        for part, place in zip(self._layout.parts, self._layout.places, strict=True):
+        for part, place in _parts(self._layout):
             leaf = rows[:, place].reshape(-1, *part.shape)
             leaves.append(leaf.long() if part.counts else leaf)
         return leaves[0] if not self._layout.parts[0].path else self._layout.nest(leaves)
