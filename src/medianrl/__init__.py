@@ -21,9 +21,12 @@ if TYPE_CHECKING:
     from medianrl.storage.policy_file import load_policy as load_policy
     from medianrl.storage.spaces_file import write_spaces as write_spaces
     from medianrl.training.cloning import clone as clone
+    from medianrl.training.device import Device as Device
     from medianrl.training.join import join as join
     from medianrl.training.loop import resume as resume
     from medianrl.training.loop import train as train
+    from medianrl.training.operations import rollback as rollback
+    from medianrl.training.operations import status as status
     from medianrl.training.run import Run as Run
     from medianrl.training.run import certify as certify
     from medianrl.training.run import load_run as load_run
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `medianrl --help` does not wait for Numba.
 _HOMES = {
     "AgentFailure": "core.errors",
+    "Device": "training.device",
     "InputError": "core.errors",
     "NoQuorum": "core.errors",
     "Policy": "models.model",
@@ -50,8 +54,10 @@ _HOMES = {
     "report": "experiments.report",
     "reproduce": "experiments.reproduce",
     "resume": "training.loop",
+    "rollback": "training.operations",
     "serve": "training.serve",
     "solve_median": "aggregators.median",
+    "status": "training.operations",
     "sweep": "experiments.sweep",
     "train": "training.loop",
     "write_spaces": "storage.spaces_file",

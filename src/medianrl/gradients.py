@@ -32,7 +32,7 @@ def policy_gradient(policy: Any, /, **options: Any) -> Estimate:
     with make_plan(asked) as plan, closing(plan.simulate()) as transport:
         model, params, scaling = plan.policy.model, plan.policy.params, plan.policy.scaling
         request = Request(1, params, scaling, range(asked.episodes), report_fields(model, measuring=False))
-        (reports, failures, _), _ = transport.ask(request, np.arange(1), {})
+        (reports, failures, _, _), _ = transport.ask(request, np.arange(1), {})
     if failures:
         raise AgentFailure(f"the environment failed: {failures[0]}")
     return Estimate(model.tensors(reports[0]["gradient"]), reports[0]["mean_return"])

@@ -26,7 +26,7 @@ def play(lengths, who=(0, 1), afresh=False, workers=1, **options):
             if afresh:
                 sampler.close()
                 sampler = open_sampler(task, workers)
-            segments, state, failed = sampler.play_segments(SegmentJob(policy, round, np.array(who), steps), state)
+            segments, state, failed, *_ = sampler.play_segments(SegmentJob(policy, round, np.array(who), steps), state)
             parts.append(segments)
             failures.append(failed)
         sampler.close()

@@ -26,7 +26,7 @@ class Rig:
         return {"listen": self.address, "credentials": self.keys / "server"}
 
     def serve(self, *file, **options):
-        return medianrl.serve(*file, **self.listening | SMALL | {"patience": 120} | options)
+        return medianrl.serve(*file, **self.listening | SMALL | {"patience": 60} | options)
 
     def serving(self, **options):
         return self.pool.submit(self.serve, **options)

@@ -4,7 +4,7 @@ docs/audit.md has the argument.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -114,7 +114,7 @@ class Audited(Rule):
     def _believed(self, rows: Floats, senders: Ints, state: State) -> NDArray[np.bool_]:
         """All but a minority: those in most doubt, from their past and from how their reports lie now."""
         places, doubts = self._places(senders), np.zeros(len(rows))
-        past = state["doubts"] if state else np.zeros(self.agents)
+        past = state["doubts"] if "doubts" in state else np.zeros(self.agents)
         lengths = distances(rows, np.zeros(rows.shape[1]))
         for panel in self._panels:
             present = places[panel] >= 0
@@ -162,8 +162,23 @@ class Audited(Rule):
         doubts = evidence.tests[:, DOUBT, : tests.FAILING].max(axis=1)  # a site with low returns still has a say
         return evidence._asdict() | {"doubts": doubts, "private": private}
 
+    def refitted(self, state: State, forgotten: Collection[int]) -> State:
+        """With room for the agents that have joined since, and without any evidence of the `forgotten`."""
+        if "doubts" not in state:
+            return state
+        known, fitted = len(state["doubts"]), dict(state)
+        empty = Evidence.empty(self.agents, len(state["private"]), self.momentum > 0)._asdict()
+        for name, rows in (empty | {"doubts": np.zeros(self.agents)}).items():
+            if name != "cosines" or known == self.agents or self.agents <= PANEL:  # or the panels are others
+                rows[tuple(map(slice, state[name].shape))] = state[name]
+            rows[list(forgotten)], fitted[name] = 0, rows
+        for panel in self._panels:
+            fitted["cosines"][np.ix_(panel[panel >= 0], np.flatnonzero(np.isin(panel, list(forgotten))))] = 0
+        fitted.pop("pending", None)
+        return fitted
+
     def verdicts(self, state: State) -> dict[int, str]:
-        if not state or (suspicions := state["tests"][:, SUSPICION, _NAMING]).max() <= _NAMED:
+        if "tests" not in state or (suspicions := state["tests"][:, SUSPICION, _NAMING]).max() <= _NAMED:
             return {}
         # Liars who copy one honest agent make a bloc of `tolerate` + 1, beside which all others look odd.
         if ((suspicions.max(axis=1) <= _NAMED) & (state["weights"][:, 0] > 0)).sum() <= self.tolerate + 1:

@@ -33,6 +33,12 @@ class ServerState(NamedTuple):
     """What the scaling is learnt from."""
     steps: float = 0.0
     """What the median agent has spent of `steps_per_agent`."""
+    guard: State = {}  # noqa: RUF012
+
+    @property
+    def pace(self) -> float:
+        """The share of the step size that the guard allows."""
+        return float(self.guard.get("pace", 1.0))
 
 
 class Update(NamedTuple):

@@ -3,7 +3,7 @@
 from medianrl.algorithms.base import Algorithm
 from medianrl.algorithms.certified import Certified
 from medianrl.algorithms.ensemble import EnsembleTraining
-from medianrl.algorithms.fedreinforce import FedReinforce
+from medianrl.algorithms.fedreinforce import EPISODIC, FedReinforce
 from medianrl.algorithms.ppo import PPO
 from medianrl.algorithms.variance_reduced import ByzPG, FedPGBR
 from medianrl.envs.compiled import CompiledTask
@@ -30,13 +30,14 @@ _SIZE_AND_LEARNING = {
     "init",
     "exploration",
 }
-_SIZE_AND_LEARNING -= {"stand_ins"}
+_SIZE_AND_LEARNING -= {"stand_ins", "guard", "forever"}
 
 
 def with_algorithm(options: Options, task: Task) -> Options:
     """With the default algorithm: the thrifty one where steps are counted or slow."""
     is_slow = not isinstance(task, CompiledTask) and all(options.given(name) is None for name in _SIZE_AND_LEARNING)
     is_meant = any(options.given(name) is not None for name in {*PPO.own_options} - {*FedReinforce.own_options})
+    is_meant |= options.forever and all(options.given(name) is None for name in EPISODIC)
     return options.with_defaults(
         algorithm="ppo" if options.steps_per_agent or is_slow or is_meant else "gm-fedreinforce"
     )

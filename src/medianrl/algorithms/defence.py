@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -128,6 +128,10 @@ class Defence:
         """The agents that the audit holds to be faulty, each with the reason."""
         return self.rule.verdicts(state) if isinstance(self.rule, Audited) else {}
 
+    def refitted(self, state: State, shut_out: Collection[int]) -> State:
+        """The rule's state from when the fleet had other members."""
+        return self.rule.refitted(state, shut_out) if isinstance(self.rule, Audited) else state
+
     def aggregate(
         self, rows: Floats, agents: Ints, round: int, state: State, episodes: int = 1
     ) -> tuple[Aggregate, dict[str, float]]:
@@ -160,11 +164,14 @@ def rule_name(options: Options) -> str:
     return " then ".join([*options.pre_aggregation, label(options.aggregator)])
 
 
-def build_defence(options: Options, agents: int, fewest: int | None = None) -> Defence:
-    """For the reports of `agents` agents. An algorithm may need the `fewest` reports to be more than the rule does."""
+def build_defence(options: Options, agents: int, fewest: int | None = None, shut_out: int = 0) -> Defence:
+    """For the reports of `agents` agents. An algorithm may need the `fewest` reports to be more than the rule does.
+
+    So many more agents are `shut_out`. They keep their numbers, and count for nothing.
+    """
     rule = build_rule(options.aggregator, options.pre_aggregation)
     name, most = rule_name(options), rule.most_liars(agents)
-    these = f"{agents} agents" + " of a group" * (agents < options.agents)
+    these = f"{agents} agents" + " of a group" * (agents + shut_out < options.agents)
     if most < 0:
         raise NotApplicable(f"aggregator: {name} cannot run on {these}")
     needed = options.tolerate or 0
@@ -182,9 +189,11 @@ def build_defence(options: Options, agents: int, fewest: int | None = None) -> D
         raise InputError(f"quorum: {quorum} is more than the {these}")
     if quorum < least:
         raise InputError(f"quorum: {options.algorithm} with {name} needs at least {least} reports, not {quorum}")
-    if options.audit:
+    if options.audit and (agents > 2 or not options.forever):  # that fleet may grow
         if agents < 3 or options.tolerate == 0:
             raise NotApplicable("audit: needs at least 3 agents, and a tolerate above 0")
         liars = tolerate or (agents - 1) // 2  # the mean withstands none on its own
-        rule = Audited(rule=rule, agents=agents, tolerate=liars, momentum=options.momentum, seed=options.seed)
+        rule = Audited(
+            rule=rule, agents=agents + shut_out, tolerate=liars, momentum=options.momentum, seed=options.seed
+        )
     return Defence(rule, tolerate, options.seed, quorum, agents if options.stand_ins else 0)

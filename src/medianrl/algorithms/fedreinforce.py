@@ -23,6 +23,7 @@ from medianrl.options.schema import MOST_ROUNDS, Options
 
 EPISODIC = ("episodes", "estimator", "baseline", "momentum", "critic")
 STEPPING = ("optimizer", "step_size", "schedule", "steps_per_agent")
+SAFEGUARDS = ("max_kl", "stand_ins", "guard")
 # What the rivals' authors use for CartPole, unless a rival says otherwise.
 RIVAL_DEFAULTS: dict[str, Any] = {
     **{"episodes": 16, "gamma": 0.999, "estimator": "per-episode", "baseline": False, "momentum": 0.0},
@@ -30,16 +31,22 @@ RIVAL_DEFAULTS: dict[str, Any] = {
 }
 # Larger parameters could overflow the agents' float32 arithmetic.
 _LARGEST_PARAMETER = 1e18
+_LEAST_NOISE = 0.02
 
 
 def with_guards(options: Options) -> Options:
-    """The defaults of the audit, the stand-ins and the trust region."""
+    """The defaults of the audit, the stand-ins, the trust region and the guard."""
     # A quorum below a majority asks for steps on fewer reports than stand-ins would ever allow.
     stand_ins = options.aggregator == "geometric-median" and 2 * (options.quorum or options.agents) > options.agents
     # A step size above any preset's asks for large steps.
     max_kl = 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
-    audit = options.given("aggregator") is None and options.agents > 2 and options.tolerate != 0
-    return options.with_defaults(audit=audit, stand_ins=stand_ins, max_kl=max_kl)
+    audit = options.given("aggregator") is None and (options.agents > 2 or options.forever) and options.tolerate != 0
+    return options.with_defaults(audit=audit, stand_ins=stand_ins, max_kl=max_kl, guard=options.init is not None)
+
+
+def steady_share(options: Options) -> float:
+    """Of the default step size. A run without end has no decay to settle it."""
+    return 0.3 if options.forever else 1.0
 
 
 def within_budget(options: Options, task: Task) -> Options:
@@ -51,7 +58,7 @@ def within_budget(options: Options, task: Task) -> Options:
 
 
 class FedReinforce(Algorithm):
-    own_options: ClassVar[tuple[str, ...]] = (*EPISODIC, *STEPPING, "max_kl", "stand_ins")
+    own_options: ClassVar[tuple[str, ...]] = (*EPISODIC, *STEPPING, *SAFEGUARDS, "forever")
     can_serve = takes_critic = takes_audit = takes_modules = scales_observations = True
 
     def __init__(self, options: Options, task: Task, model: Model, agents: int) -> None:
@@ -66,7 +73,7 @@ class FedReinforce(Algorithm):
         # Every weight moves about one step size, so a wider layer's output moves farther. RMSprop moves it most.
         step_size = min(0.16 / max(options.hidden), 0.01) if options.hidden else 0.05
         step_size *= 1 if options.optimizer == "rmsprop" else 2
-        return within_budget(with_guards(options), task).with_defaults(step_size=step_size)
+        return within_budget(with_guards(options), task).with_defaults(step_size=step_size * steady_share(options))
 
     @classmethod
     def build(cls, options: Options, task: Task, model: Model) -> Algorithm:
@@ -124,11 +131,11 @@ class FedReinforce(Algorithm):
         return self.moved(state, *self.optimizer.direction(gradient, state.memory))
 
     def decay(self, state: ServerState) -> float:
-        return SCHEDULES[self.options.schedule](min(self.done(state), 1))
+        return 1.0 if self.options.forever else SCHEDULES[self.options.schedule](min(self.done(state), 1))
 
     def moved(self, state: ServerState, move: Floats, memory: State) -> tuple[ServerState, float]:
         """The state after the policy's `move` is scaled to a step, and its size. If it overflows, nothing changes."""
-        options, decay = self.options, self.decay(state)
+        options, decay = self.options, self.decay(state) * state.pace
         step_size = (options.step_size or 0) * decay
         if options.max_kl:
             probes = draw_probes(self.model, state.moments["pooled"], generator(options.seed, "probes", state.round))
@@ -136,9 +143,17 @@ class FedReinforce(Algorithm):
                 self.model, state.params, step_size * move, state.scaling, probes, options.max_kl * decay**2
             )
         params = state.params + step_size * move
+        if self.options.forever:
+            self._keep_exploring(params, state.params)
         if np.abs(params).max() < _LARGEST_PARAMETER and all(np.isfinite(array).all() for array in memory.values()):
             return state._replace(params=params, memory=state.memory | memory), step_size
         return state, 0.0
+
+    def _keep_exploring(self, params: Floats, before: Floats) -> None:
+        """Over years, a Gaussian's noise would vanish or run away."""
+        if (log_std := self.model.tensors(params).get("log_std")) is not None:
+            earlier = self.model.tensors(before)["log_std"]
+            log_std[:] = log_std.clip(np.minimum(earlier, math.log(_LEAST_NOISE)), np.maximum(earlier, 0))
 
     def measured(self, state: ServerState, reports: Admitted) -> ServerState:
         """With the round's steps and moments added, if they were asked for."""

@@ -11,7 +11,7 @@ import numpy as np
 from medianrl.aggregators.audit import Look
 from medianrl.algorithms.base import NO_STEP, SCALED_CLIP, ServerState, Update
 from medianrl.algorithms.defence import Admitted, build_defence, middle
-from medianrl.algorithms.fedreinforce import STEPPING, FedReinforce, with_guards
+from medianrl.algorithms.fedreinforce import SAFEGUARDS, STEPPING, FedReinforce, steady_share, with_guards
 from medianrl.algorithms.optimizers import choose_optimizer
 from medianrl.algorithms.scaling import add_round
 from medianrl.core.arrays import Floats, State, join_states, state_of
@@ -46,7 +46,8 @@ _STEP_SIZE = 3e-3
 class PPO(FedReinforce):
     own_options = (
         *STEPPING,
-        *("max_kl", "stand_ins", "segment", "epochs", "minibatches", "clip_range", "entropy_bonus", "unroll"),
+        *SAFEGUARDS,
+        *("forever", "segment", "epochs", "minibatches", "clip_range", "entropy_bonus", "unroll", "log_info"),
     )
     takes_critic = False
 
@@ -65,7 +66,9 @@ class PPO(FedReinforce):
     @classmethod
     def with_defaults(cls, options: Options, task: Task) -> Options:
         usual = min(max(_EPISODES * task.horizon, _LEAST_BUDGET), _GREATEST_BUDGET)
-        if options.given("rounds") is None:
+        if options.forever:  # a whole cycle of the plant, if the horizon tells it
+            options = options.with_defaults(segment=min(task.horizon * -(-_SHORTEST_SEGMENT // task.horizon), 256))
+        elif options.given("rounds") is None:
             options = options.with_defaults(steps_per_agent=usual)
         budget = options.steps_per_agent or usual
         segment = options.segment or min(max(budget // _ROUNDS, _SHORTEST_SEGMENT), _LONGEST_SEGMENT, budget)
@@ -78,6 +81,7 @@ class PPO(FedReinforce):
         if options.init is None:
             options = options.with_defaults(hidden=(64, 64))
         step_size = _STEP_SIZE * min(64 / max(options.hidden), 1) if options.hidden else 0.01
+        step_size *= steady_share(options)
         return options.with_defaults(optimizer="soap", step_size=step_size, gamma=0.995, trace=0.95, momentum=0.0)
 
     @classmethod

@@ -1,6 +1,8 @@
 """A command's flags, made from the declared options. Values stay text: the options' own checks convert them."""
 
 import argparse
+import json
+import math
 import sys
 from collections.abc import Container, Iterable
 from typing import Any, NoReturn, get_args, get_origin
@@ -18,6 +20,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, words: list[str], **settings: Any) -> None:
         self._words, self._stdout, self.as_json = words, sys.stdout, False
         self.flags: list[str] = []
+        self.exit_status = 0
         super().__init__(allow_abbrev=False, **settings)
 
     def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
@@ -56,8 +59,21 @@ class Parser(argparse.ArgumentParser):
         self.as_json = arguments.pop("json")
         return {name: value for name, value in arguments.items() if value is not None}
 
+    def show(self, data: dict[str, Any], text: str, clearing: bool = False) -> None:
+        """Print a result. With `clearing`, it replaces what a terminal shows."""
+        clear = "\x1b[H\x1b[2J" * (clearing and self._stdout.isatty())
+        print(json.dumps(_without_nan(data)) if self.as_json else clear + text, file=self._stdout, flush=True)
+
     def print_help(self, file: Any = None) -> None:
         super().print_help(file or self._stdout)  # while a command runs, sys.stdout is standard error
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
+
+
+def _without_nan(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _without_nan(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(_without_nan, data))
+    return None if isinstance(data, float) and not math.isfinite(data) else data

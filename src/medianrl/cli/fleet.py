@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import asdict
 
 from medianrl.cli.arguments import Parser, Result
@@ -13,6 +14,7 @@ from medianrl.options.commands import (
     SPACES_OPTIONS,
     Enrolment,
     Joining,
+    Rollback,
     Serving,
 )
 from medianrl.options.schema import Options
@@ -28,7 +30,9 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 def credentials(parser: Parser) -> Result:
-    parser.add_argument("folder", metavar="FOLDER", help="a new folder, or one that this command made")
+    parser.add_argument(
+        "folder", metavar="FOLDER", help="a new folder, one that this command made, or one with server/"
+    )
     parser.add_options(Enrolment)
     arguments = parser.read()
 
@@ -76,6 +80,34 @@ def join(parser: Parser) -> Result:
     data = {"agent": result.agent, "reports": result.reports, "round": result.round, "return": result.mean_return}
     work = "; {reports:,} reports sent, the last with return {return:.4g} in round {round}".format_map(data)
     return data, f"agent {result.agent}: the server is done" + work * bool(result.reports)
+
+
+def status(parser: Parser) -> Result:
+    parser.add_argument("run", metavar="RUN", help="a served run's folder")
+    parser.add_argument("--watch", action="store_true", help="show it again every two seconds, until Ctrl-C")
+    arguments = parser.read()
+
+    from medianrl.training.operations import status
+
+    found = status(arguments["run"])
+    with suppress(KeyboardInterrupt):
+        while arguments["watch"]:
+            parser.show(found.as_dict(), f"{found}\n", clearing=True)
+            time.sleep(2)
+            found = status(arguments["run"])
+    parser.exit_status = int(not found.healthy)
+    return found.as_dict(), str(found)
+
+
+def rollback(parser: Parser) -> Result:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("--to", metavar="ROUND", help=Rollback.model_fields["to"].description)
+    arguments = parser.read()
+
+    from medianrl.training.operations import rollback
+
+    rollback(arguments["run"], to := arguments.get("to"))
+    return {"version": Rollback.check({"to": to}).to}, f"back to the policy of round {to}"
 
 
 def spaces(parser: Parser) -> Result:

@@ -3,14 +3,11 @@
 import argparse
 import atexit
 import gc
-import json
-import math
 import os
 import sys
 from contextlib import redirect_stdout
 from functools import partial
 from importlib import import_module
-from typing import Any
 
 from medianrl.core import __version__
 from medianrl.core.errors import AgentFailure, InputError, unknown_name
@@ -27,6 +24,8 @@ COMMANDS = {
     "credentials": ("fleet", "make a fleet's keys, add agents or shut them out"),
     "serve": ("fleet", "train with the agents that join over the network"),
     "join": ("fleet", "work as an agent for a server"),
+    "status": ("fleet", "show how a served run and its agents are; exit with 1 unless it is healthy"),
+    "rollback": ("fleet", "go back to the policy of an earlier round, also while serving"),
     "spaces": ("fleet", "describe an environment for a server that cannot make it"),
     "sweep": ("experiments", "train and evaluate a grid of options and seeds"),
     "report": ("experiments", "turn a sweep into a page, figures and a table"),
@@ -54,24 +53,25 @@ def main(words: list[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log each failed handshake, which anyone can cause
     try:
-        _dispatch(sys.argv[1:] if words is None else words)
+        return _dispatch(sys.argv[1:] if words is None else words)
     except InputError as error:
         return _fail(str(error), 2)
     except (OSError, MemoryError, AgentFailure) as error:
         return _fail(str(error) or "out of memory", 1)
     except KeyboardInterrupt as interrupt:
         return _fail(str(interrupt) or "interrupted", 130)
-    return 0
 
 
-def _dispatch(words: list[str]) -> None:
+def _dispatch(words: list[str]) -> int:
     if not words:
         raise InputError(f"give a command ({', '.join(COMMANDS)}) or --help")
     name = words[0]
     if name in ("-h", "--help"):
-        return _print_overview()
+        _print_overview()
+        return 0
     if name == "--version":
-        return print(f"medianrl {__version__}")
+        print(f"medianrl {__version__}")
+        return 0
     if name not in COMMANDS:
         raise InputError(unknown_name("command", name, COMMANDS))
 
@@ -83,7 +83,8 @@ def _dispatch(words: list[str]) -> None:
     parser = Parser(words[1:], prog=f"medianrl {name}", description=summary)
     with exit_on_sigterm(), redirect_stdout(sys.stderr):  # what an environment or Ray prints is no part of the result
         data, text = command(parser)
-    print(json.dumps(_without_nan(data)) if parser.as_json else text)
+    parser.show(data, text)
+    return parser.exit_status
 
 
 def _print_overview() -> None:
@@ -93,14 +94,6 @@ def _print_overview() -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     parser.print_help()
-
-
-def _without_nan(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _without_nan(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return list(map(_without_nan, data))
-    return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
 def _fail(message: str, status: int) -> int:

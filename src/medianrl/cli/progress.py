@@ -34,7 +34,7 @@ def train_with_progress(train: Callable[["Callback"], "Run"]) -> Result:
         if options.steps_per_agent and options.rounds >= min(options.steps_per_agent, MOST_ROUNDS):  # no real limit
             spent = int(result.metrics["steps"]) / options.agents / options.steps_per_agent
             unit, total, done = "percent", 100, min(int(100 * spent), 100)
-        show = show or display.enter_context(progress(unit, total))
+        show = show or display.enter_context(_lines(unit, None) if options.forever else progress(unit, total))
         fleet = "  reports {reports}  withstands {withstands}" * ("withstands" in result.metrics)
         if done > shown:
             show(shown := done, ("return {return:.4g}" + fleet).format_map(result.metrics))
@@ -105,13 +105,14 @@ def _bar(unit: str, total: int) -> Iterator[Callable[[int, str], None]]:
 
 
 @contextmanager
-def _lines(unit: str, total: int) -> Iterator[Callable[[int, str], None]]:
-    last = time.monotonic()
+def _lines(unit: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
+    last = time.monotonic() if total else -_LONGEST_SILENCE
 
     def show(done: int, words: str) -> None:
         nonlocal last
-        if done * _LINES // total > (done - 1) * _LINES // total or time.monotonic() > last + _LONGEST_SILENCE:
+        is_due = total and done * _LINES // total > (done - 1) * _LINES // total
+        if is_due or time.monotonic() > last + _LONGEST_SILENCE:
             last = time.monotonic()
-            say(f"{unit} {done}/{total}  {words}")
+            say(f"{unit} {done}{f'/{total}' if total else ''}  {words}")
 
     yield show

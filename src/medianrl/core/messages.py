@@ -36,6 +36,9 @@ class Request(NamedTuple):
     """How many earlier requests have looked at the same experience."""
     extras: Mapping[str, Floats] = {}
     """Whatever else the learner takes, such as a shared `critic`."""
+    version: int = 0
+    rollbacks: int = 0
+    """What the policy is called, and how often the run has gone back. Experience from before that is of no use."""
 
     @property
     def learnt(self) -> Floats:
@@ -51,3 +54,8 @@ class Replies(NamedTuple):
     """Why an agent has no report."""
     steps: int
     """Environment steps taken, whatever became of the reports."""
+    excused: Mapping[int, str] = {}
+    """The agents that have no report, and are not at fault for that, with the reason."""
+
+
+NO_BATCH, NOT_ENROLLED = EXCUSES = "no batch", "not enrolled"

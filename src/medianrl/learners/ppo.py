@@ -22,12 +22,13 @@ from medianrl.sampling.sampler import Sampler, SegmentJob, Segments
 
 # A ratio beyond e to this power is no news, and could overflow.
 _LARGEST_LOG_RATIO = 5.0
+_LARGEST_WEIGHT = 5.0
 # Advantages that differ by less than this share of the values' scale are rounding, which must not be scaled up.
 _ROUNDING = 1e-6
 
 
 class PPOLearner(Learner):
-    reads = ("gamma", "trace", "step_bonus", "minibatches", "clip_range", "entropy_bonus", "unroll")
+    reads = ("gamma", "trace", "step_bonus", "minibatches", "clip_range", "entropy_bonus", "unroll", "log_info")
     plays_segments = True
 
     def __init__(self, model: Model, options: Options) -> None:
@@ -37,7 +38,9 @@ class PPOLearner(Learner):
     def offers(self) -> Fields:
         moments = dict.fromkeys(("observation_mean", "observation_variance"), (self.model.observations.size,))
         numbers = dict.fromkeys(("mean_return", "episodes", "value_mean", "value_variance", "divergence"), ())
-        return {"gradient": (self.model.size + self.critic.size,), **numbers, **moments}
+        # For each key: its mean, and the share of the steps that gave one.
+        info = {"info": (2, len(self.options.log_info))} if self.options.log_info else {}
+        return {"gradient": (self.model.size + self.critic.size,), **numbers, **moments, **info}
 
     def takes(self) -> Fields:
         return {"critic": (self.critic.size,), "value_scaling": (2,)}
@@ -59,20 +62,22 @@ class PPOLearner(Learner):
             replies, state = merge(
                 [self._look(request, policy, critic, *own) for own in split(agents, state, parts)], parts
             )
-        return Replies(replies.reports, failures, request.steps * (len(agents) - len(failures))), state
+        steps = state["rewards"].shape[1] * (len(agents) - len(failures)) if request.steps else 0
+        return Replies(replies.reports, failures, steps), state
 
     def _play(
         self, request: Request, policy: Policy, agents: Ints, state: State, sampler: Sampler
     ) -> tuple[State, dict[int, str]]:
         tampering, stream = request.tampering, stream_key(self.options.seed, "training", request.round)
         job = SegmentJob(policy, stream, agents, request.steps, RANDOM if tampering.random_actions else SAMPLED)
-        job = job._replace(line=None if tampering == Tampering() else tampering)
-        segments, under_way, failures = sampler.play_segments(job, state_of(state, "episode"))
+        job = job._replace(line=None if tampering == Tampering() else tampering, log_info=self.options.log_info)
+        segments, under_way, failures, info, behaviour = sampler.play_segments(job, state_of(state, "episode"))
         sound = np.array([agent not in failures for agent in agents.tolist()])
         for field in segments:
             field[~sound] = 0
-        ended, zeros = segments.ended.sum(axis=1), np.zeros(len(agents))
-        mean_return = np.where(segments.ended, segments.returns, 0).sum(axis=1) / np.maximum(ended, 1)
+        is_end = segments.ended & ~np.isnan(segments.returns)
+        ended, zeros = is_end.sum(axis=1), np.zeros(len(agents))
+        mean_return = np.where(is_end, segments.returns, 0).sum(axis=1) / np.maximum(ended, 1)
         segments.masks[~sound] = True
         mean, variance = observed_moments(segments.observations)
         return {
@@ -83,6 +88,8 @@ class PPOLearner(Learner):
             "mean_return": np.where(ended > 0, mean_return, state.get("mean_return", zeros)),
             "observation_mean": mean,
             "observation_variance": variance,
+            **({} if behaviour is None else {"behaviour": behaviour}),
+            **({"info": _means(info)} if job.log_info and info is not None else {}),
         }, failures
 
     @np.errstate(all="ignore")  # the server drops a report that is not finite
@@ -98,9 +105,11 @@ class PPOLearner(Learner):
         if request.steps:
             outputs = self._forward(policy, segments, np.arange(steps), run).outputs
             state = state | {"log_likelihood": log_likelihood(space, outputs, segments.drawn)[0]}
+        # Steps that an older policy took count by how much likelier the round's policy is to take them.
+        weights = np.exp(state["log_likelihood"] - state["behaviour"]) if "behaviour" in state else None
         epoch, minibatch = divmod(request.look, minibatches)
         if minibatch == 0:  # each epoch asks the improved critic again
-            state = state | self._advantages(critic, shift, scale, segments)
+            state = state | self._advantages(critic, shift, scale, segments, weights)
         order = generator(options.seed, f"epoch {epoch}", request.round).permutation(-(-steps // run))
         chosen = (run * np.sort(order[minibatch::minibatches])[:, None] + np.arange(run)).ravel()
         chosen = chosen[chosen < steps]
@@ -139,8 +148,14 @@ class PPOLearner(Learner):
         outputs, pull_back = self.model.forward(policy, segments.observations.take(chosen, axis=1), history)
         return Forward(allowed_only(outputs, segments.masks.take(chosen, axis=1)), pull_back)
 
-    def _advantages(self, critic: Policy, shift: float, scale: float, segments: Segments) -> State:
-        """Generalised advantages (Schulman et al., 2016), standardised for each agent, and the critic's targets."""
+    def _advantages(
+        self, critic: Policy, shift: float, scale: float, segments: Segments, weights: Floats | None
+    ) -> State:
+        """Generalised advantages (Schulman et al., 2016), standardised for each agent, and the critic's targets.
+
+        Importance `weights` cut the traces as in V-trace (Espeholt et al., 2018), and weigh the advantages. PPO's clip
+        stays around the round's policy (Hilton, Cobbe and Schulman, 2022).
+        """
         seen = _with_memory(segments.observations, segments.memory)
         values = shift + scale * self.critic.forward(critic, seen).outputs[..., 0]
         # The critic speaks for what a truncation, or the segment's end, cuts off.
@@ -150,15 +165,23 @@ class PPOLearner(Learner):
         last = _with_memory(segments.following[cut], segments.remembered[cut])
         following[cut] = shift + scale * self.critic.forward(critic, last[None]).outputs[0, :, 0]
         advantages = segments.rewards + self.options.gamma * np.where(segments.terminated, 0, following) - values
-        _sum_tails(advantages, segments.ended, self.options.gamma * self.options.trace)
-        targets, deviation = values + advantages, advantages.std(axis=1, keepdims=True)
+        traces = np.ones(values.shape) if weights is None else np.minimum(weights, 1)
+        _sum_tails(advantages, segments.ended, self.options.gamma * self.options.trace * traces)
+        targets, deviation = values + traces * advantages, advantages.std(axis=1, keepdims=True)
         centred = advantages - advantages.mean(axis=1, keepdims=True)
+        if weights is not None:
+            centred *= np.minimum(weights, _LARGEST_WEIGHT)
         return {
             "advantages": np.where(deviation > _ROUNDING * scale, centred / deviation, 0),
             "targets": targets,
             "value_mean": targets.mean(axis=1),
             "value_variance": targets.var(axis=1),
         }
+
+
+def _means(info: Floats) -> Floats:
+    given = (~np.isnan(info)).sum(axis=1)
+    return np.stack([np.nansum(info, axis=1) / np.maximum(given, 1), given / info.shape[1]], axis=1)
 
 
 def _with_memory(rows: Floats, memory: Singles) -> Floats:
@@ -184,8 +207,8 @@ def _square(row: Floats) -> float:
 
 
 @kernel
-def _sum_tails(differences: Floats, ended: Any, decay: float) -> None:
+def _sum_tails(differences: Floats, ended: Any, decays: Floats) -> None:
     for agent in range(len(differences)):
         for time in range(differences.shape[1] - 2, -1, -1):
             if not ended[agent, time]:
-                differences[agent, time] += decay * differences[agent, time + 1]
+                differences[agent, time] += decays[agent, time + 1] * differences[agent, time + 1]

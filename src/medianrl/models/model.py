@@ -235,7 +235,7 @@ class Policy:
         A greedy action is the likeliest choice, or the clipped mean. `mask` is the environment's `info["action_mask"]`.
         """
         rows, space = self._rows(observation), self.model.actions
-        batch, masks = rows.reshape(-1, rows.shape[-1]), self._masks(mask, rows.shape[:-1])
+        batch, masks = rows.reshape(-1, rows.shape[-1]), self.read_mask(mask, rows.shape[:-1])
         memory = np.zeros((len(batch), self.model.memory_size), np.float32) if self._memory is None else self._memory
         if len(memory) != len(batch):
             raise InputError(
@@ -264,7 +264,7 @@ class Policy:
             raise InputError(f"observation: {fault}")
         return rows
 
-    def _masks(self, mask: Any, batch: tuple[int, ...]) -> Flags | None:
+    def read_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> Flags | None:
         if mask is None:
             if self.model.masked:
                 raise InputError('mask: the policy was trained with action masks; give mask=info["action_mask"]')

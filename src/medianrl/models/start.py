@@ -104,8 +104,6 @@ def widened(policy: Policy, hidden: tuple[int, ...], rng: np.random.Generator) -
 def first_policy(options: Options, model: MLP | Module, given: Policy | None, rng: np.random.Generator) -> Policy:
     params = given.params.copy() if given else model.initial_params(rng)
     if options.exploration:
-        if not _LEAST_EXPLORATION <= options.exploration <= 1 / _LEAST_EXPLORATION:
-            raise InputError(f"exploration: must be from {_LEAST_EXPLORATION:g} to {1 / _LEAST_EXPLORATION:g}")
         model = with_exploration(model, params, options.exploration)
     if given and options.max_kl and isinstance(model, MLP) and isinstance(model.actions, Box):
         model = _move_to_units(model, model.actions, params)
@@ -114,6 +112,8 @@ def first_policy(options: Options, model: MLP | Module, given: Policy | None, rn
 
 def with_exploration(model: MLP | Module, params: Floats, exploration: Any) -> MLP | Module:
     """Set a Gaussian's deviations, or divide the logits. It changes `params`, but never the greedy action."""
+    if not np.all((exploration >= _LEAST_EXPLORATION) & (exploration <= 1 / _LEAST_EXPLORATION)):
+        raise InputError(f"exploration: must be from {_LEAST_EXPLORATION:g} to {1 / _LEAST_EXPLORATION:g}")
     tensors = model.tensors(params)
     if isinstance(model.actions, Box):
         tensors["log_std"][:] = np.log(exploration / np.array(model.action_units)[1])

@@ -40,6 +40,8 @@ class Resumption(Checked):
     rounds: Whole | None = Field(None, description="go on to this many rounds in all")
     steps_per_agent: Whole | None = Field(None, description="go on to this many steps per agent in all")
     target_return: Real | None = Field(None, description="a new return to stop at")
+    step_size: Real | None = Field(None, description="in place of the one that the run began with")
+    exploration: Real | None = Field(None, description="the policy's noise from now on")
     budget: Whole | None = Field(None, description="certified: a new budget of episodes per agent")
     workers: Workers | None = Field(None, description="cores to use (default: all)")
     ray: str | None = Field(None, description="the address of a Ray cluster to run the agents on")
@@ -180,6 +182,8 @@ class Enrolment(Checked):
     shut_out: AgentList = Field((), description="agents whose certificates are no longer to be accepted")
     renew: AgentList = Field((), description="agents that get a new key, in place of the old one")
     renew_server: bool = Field(False, description="give the server a new key")
+    request: bool = Field(False, description="on a device: make its key, and a request for a certificate")
+    enrol: Folder | None = Field(None, description="a device's certificate or request; with renew, for that agent")
     days: Whole = Field(730, ge=1, le=7300, description="how long the new certificates last")
 
 
@@ -188,7 +192,8 @@ class Listening(Checked):
     credentials: Folder | None = Field(None, description="the server's folder of keys, such as keys/server")
     deadline: Seconds = Field(60.0, description="seconds that a round waits for reports")
     patience: Seconds | None = Field(
-        None, description="seconds below quorum before it gives up (default: ten deadlines, and at least 60)"
+        None,
+        description="seconds below quorum before it gives up (default: ten deadlines, at least 60; forever: none)",
     )
 
     @property
@@ -204,9 +209,17 @@ class FleetCertification(Listening):
     tasks_differ: bool = Field(False, description="over a fleet: also bound each agent's return on its own task")
 
 
+class Rollback(Checked):
+    to: Whole = Field(ge=0, description="the round whose policy is to come back; 0 is the first policy")
+
+
 class Joining(Checked):
     address: Address = Field(_ADDRESS, description="the server's HOST:PORT")
     credentials: Folder | None = Field(None, description="this agent's folder of keys, such as keys/agent-0")
+    server_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]+$")] | None = Field(
+        None, description="the host name in the server's certificate, if it is not that of the address"
+    )
+    out: Folder | None = Field(None, description="a folder for the latest policy and this agent's state")
     seed: Seed | None = Field(None, description="decides this agent's episodes (default: a secret one)")
     policy: Any = Field(None, description="module:factory, if the run trains a PyTorch module of your own")
     torch_device: str = Field("cpu", description="where a PyTorch network runs, such as cuda")

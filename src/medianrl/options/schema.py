@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from medianrl.options.parsing import Checked, Real, Whole, as_keyword_list, as_keywords, as_list, as_numbers, as_path
 
 MOST_EPISODES = MOST_ROUNDS = 10_000_000
-MOST_SEGMENT = 1_000_000
+MOST_SEGMENT, MOST_INFO = 1_000_000, 16
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 Workers = Annotated[Whole, Field(ge=1, le=1024)]
 Agents = Annotated[Whole, Field(ge=1, le=1_000_000)]
@@ -42,6 +42,7 @@ class Options(Checked):
     )
     episodes: Episodes = Field(32, description="whole episodes per agent per round")
     rounds: Whole = Field(100, ge=1, le=MOST_ROUNDS, description="rounds of training; a budget of steps sets its own")
+    forever: bool = Field(False, description="for serve: no last round, and bounded logs; it makes ppo the default")
     target_return: Real | None = Field(None, description="stop after the first round whose return reaches this")
     gamma: Discount = Field(0.99, description="discount")
     horizon: Horizon | None = Field(
@@ -100,6 +101,9 @@ class Options(Checked):
     max_kl: Real | None = Field(
         None, ge=0, description="how far a step may change the actions; 0 is no bound (default: 0, or 0.002 after init)"
     )
+    guard: bool | None = Field(
+        None, description="undo steps after which the return falls clearly (default: on for serve, and after init)"
+    )
 
     segment: Whole | None = Field(
         None, ge=1, le=MOST_SEGMENT, description="ppo: steps per agent per round (default: by the budget)"
@@ -109,6 +113,9 @@ class Options(Checked):
     unroll: Whole = Field(16, ge=1, le=MOST_SEGMENT, description="ppo: steps that a gradient goes back through memory")
     clip_range: Positive = Field(0.2, description="ppo: how far from 1 a probability ratio still earns anything")
     entropy_bonus: Real = Field(0.0, ge=0, le=1e6, description="ppo: the weight of the policy's entropy")
+    log_info: Annotated[tuple[str, ...], BeforeValidator(as_list)] = Field(
+        (), max_length=MOST_INFO, description="ppo: keys of numbers in each step's info, whose means are logged"
+    )
     constants: Literal["sharp", "published"] = Field("sharp", description="certified: the theorem's constants")
     delta: Chance = Field(0.05, description="certified: the chance that any guarantee of the run fails")
     budget: Whole | None = Field(
@@ -171,6 +178,13 @@ class Options(Checked):
         if isinstance(given, str) or callable(given):
             return given
         raise ValueError("must be a name, a table with a name and parameters, or a callable")
+
+    @field_validator("log_info")
+    @classmethod
+    def _column_names(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(name.isidentifier() and len(name) <= 60 for name in given) or len(set(given)) < len(given):
+            raise ValueError("must be different names of up to 60 letters, digits and underscores")
+        return given
 
     def direct(self) -> frozenset[str]:
         return self._direct

@@ -96,7 +96,8 @@ class GymSampler:
         if count > 1:
             return _joined(list(self._pool.map(_divided(*work, count), self._lost_segments)))
         task, model, failures = self._task, job.policy.model, {int(job.agents[0]): str(error)}
-        return Played(Segments.empty(task, model, 1, job.steps, model.mask_size), no_episodes(task, model, 1), failures)
+        segments, info = Segments.empty(task, model, 1, job.steps, model.mask_size), (1, job.steps, len(job.log_info))
+        return Played(segments, no_episodes(task, model, 1), failures, np.full(info, np.nan))
 
     def _check_sharing(self, side_by_side: bool) -> None:
         if self._may_share and side_by_side:  # before any worker process could disturb it
@@ -148,11 +149,12 @@ def _divided(job: SegmentJob, under_way: State, count: int) -> list[tuple[Segmen
 def _joined(parts: list[Played]) -> Played:
     if len(parts) == 1:
         return parts[0]
-    segments, states, failures = zip(*parts, strict=True)
+    segments, states, failures, info, _ = zip(*parts, strict=True)
     return Played(
         Segments(*map(np.concatenate, zip(*segments, strict=True))),
         {name: np.concatenate([own[name] for own in states]) for name in states[0]},
         {agent: failure for own in failures for agent, failure in own.items()},
+        np.concatenate(info),
     )
 
 

@@ -63,6 +63,8 @@ class Instances:
     def __init__(self, task: Task, first: Any, make: Callable[[], Any], width: int) -> None:
         self._task, self._envs, self._make, self.width = task, [first], make, width
         self._row_shape = task.observations.parts[0].shape if task.observations.is_flat else None
+        self.info: Any = None
+        """Of the last step."""
 
     def reset(self, seeds: list[int], rows: Floats, masks: Flags | None = None) -> None:
         while len(self._envs) < len(seeds):
@@ -88,14 +90,14 @@ class Instances:
         for lane in live:
             result = envs[lane].step(actions[lane])
             try:  # the full checks are slow, so they run only to explain an error
-                seen, reward, terminated, truncated, info = result
+                seen, reward, terminated, truncated, self.info = result
                 is_row = getattr(seen, "shape", False) == shape or (shape == () and type(seen) is int)
                 rows[lane] = seen if is_row else flatten(seen)
                 rewards[lane] = reward + 0  # NumPy would take None and text
                 if not (ended := terminated or truncated):
                     going.append(lane)
                     if masks is not None:
-                        masks[lane] = _allowed(self._task, info)
+                        masks[lane] = _allowed(self._task, self.info)
                 elif isinstance(ended, dict | str):
                     raise TypeError
                 else:
@@ -116,6 +118,7 @@ class Vector:
     def __init__(self, task: Task, env: Any) -> None:
         self._task, self._env, self.width = task, env, int(env.num_envs)
         self._allowed: Flags | None = None
+        self.info: Any = None  # its members' are not taken apart
         self._dtype = env.single_action_space.dtype
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._needs_reset = mode in (AutoresetMode.DISABLED, AutoresetMode.DISABLED.value)

@@ -17,7 +17,7 @@ from medianrl.engine.noise import episode_keys
 from medianrl.envs.gym import GymTask, exits_as_errors
 from medianrl.models.model import Model
 from medianrl.sampling.gym_rollout import Instances, Vector, fault_in, located
-from medianrl.sampling.sampler import MOST_REPLAYED, Played, SegmentJob, Segments
+from medianrl.sampling.sampler import MOST_REPLAYED, Played, SegmentJob, Segments, numbers_in
 
 
 def no_episodes(task: GymTask, model: Model, agents: int) -> State:
@@ -84,7 +84,8 @@ class SegmentPlayer:
     def play(self, job: SegmentJob, under_way: State) -> Played:
         task, model, agents = self._task, job.policy.model, job.agents.tolist()
         own = {name: rows.copy() for name, rows in under_way.items()}
-        played = Played(record := Segments.empty(task, model, len(agents), job.steps, model.mask_size), own, {})
+        info = np.full((len(agents), job.steps, len(job.log_info)), np.nan)
+        played = Played(record := Segments.empty(task, model, len(agents), job.steps, model.mask_size), own, {}, info)
         keys = np.hstack([episode_keys(job.stream, agent, 0, 1) for agent in agents])
         actor, rows, seats = model.actor(job.policy, keys, job.mode), own["observation"], dict[int, _Seat]()
         masks, actor.memory[:] = own["mask"] if model.mask_size else None, own["memory"]
@@ -116,6 +117,8 @@ class SegmentPlayer:
             if not seat.step(actions[lane : lane + 1], actor.actions[lane]):
                 record.ended[lane, time], record.terminated[lane, time] = True, seat.terminated
             record.rewards[lane, time], record.returns[lane, time] = seat.reward, seat.earned
+            if job.log_info:
+                info[lane, time] = numbers_in(seat.env.info, job.log_info)
 
         def put_down(lane: int) -> str | None:
             own["seed"][lane], own["age"][lane], own["earned"][lane] = (

@@ -4,8 +4,9 @@ A group is up to GROUP_LIMIT consecutive episodes of one agent, which share a ba
 A block is the groups that one worker plays together. Blocks affect only speed.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, Protocol, TypeVar
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -52,6 +53,8 @@ class SegmentJob(NamedTuple):
     mode: int = SAMPLED
     line: Hashable = None
     """An agent has an episode under way for each line. Simulated attackers play on lines of their own."""
+    log_info: tuple[str, ...] = ()
+    """The keys of numbers to take from each step's `info`."""
 
 
 class Segments(NamedTuple):
@@ -66,7 +69,7 @@ class Segments(NamedTuple):
     ended: Flags
     """Terminated or truncated."""
     returns: Floats
-    """Of the episode so far."""
+    """Of the episode so far. NaN where a gap in the experience has `ended` the steps, but not the episode."""
     masks: Flags
     """[agent, step, choice]. It has no choices if nothing can be forbidden."""
     memory: Singles
@@ -91,6 +94,17 @@ class Played(NamedTuple):
     """What it takes to go on with each agent's episode, in any process. Each array has a row per agent."""
     failures: dict[int, str]
     """By agent. Its segment means nothing, and its next one starts a new episode."""
+    info: Floats | None = None
+    """[agent, step, key of `log_info`]. NaN where a step gave no such number."""
+    behaviour: Floats | None = None
+    """[agent, step]: each action's log-probability under the policy that took it, if that was not the job's."""
+
+
+def numbers_in(info: Any, keys: tuple[str, ...]) -> list[float]:
+    """NaN for whatever is missing, or is not one finite number."""
+    found = (np.asarray(info.get(key) if isinstance(info, Mapping) else None) for key in keys)
+    values = (float(each.flat[0]) if each.size == 1 and each.dtype.kind in "biuf" else math.nan for each in found)
+    return [value if abs(value) < 1e38 else math.nan for value in values]
 
 
 class Sampler(Protocol):

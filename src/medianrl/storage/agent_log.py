@@ -13,6 +13,7 @@ from medianrl.aggregators.geometry import distances
 from medianrl.aggregators.rule import Aggregate
 from medianrl.algorithms.defence import Admitted
 from medianrl.core.arrays import Singles
+from medianrl.core.messages import EXCUSES, NOT_ENROLLED
 
 HEADER = ("round", "agent", "return", "distance", "weight", "dropped", "verdict")
 # Honest agents' distances stay within this factor of the usual one, give or take so many standard errors.
@@ -21,11 +22,15 @@ _ODD_FACTOR, _STANDARD_ERRORS = 1.6, 1.25
 _FEWEST_ROUNDS, _DROPPED_SHARE = 10, 0.1
 
 
+def info_column(key: str) -> str:
+    return f"info_{key}"
+
+
 class AgentRows(NamedTuple):
     """One round of the log."""
 
     figures: Singles
-    """[agent, (return, distance, weight)]; NaN where there is none."""
+    """[agent, (return, distance, weight, and each key of `log_info`)]; NaN where there is none."""
     dropped: dict[int, str]
     verdicts: Mapping[int, str] = {}
     """The agents that the audit holds to be faulty, with the reason."""
@@ -33,8 +38,10 @@ class AgentRows(NamedTuple):
 
 def judge(reports: Admitted, aggregate: Aggregate | None, agents: int, verdicts: Mapping[int, str]) -> AgentRows:
     """Each agent's claimed return, its distance from the aggregate, and its weight in it."""
-    figures = np.full((agents, 3), math.nan, np.float32)
+    info = reports.values.get("info", np.zeros((len(reports.agents), 2, 0)))
+    figures = np.full((agents, 3 + info.shape[2]), math.nan, np.float32)
     with np.errstate(all="ignore"):
+        figures[reports.agents, 3:] = np.where(info[:, 1] > 0, info[:, 0], math.nan)
         figures[reports.agents, 0] = reports.returns
         if aggregate:
             figures[reports.agents, 1] = distances(reports.values["gradient"], aggregate.vector)
@@ -47,8 +54,12 @@ def judge(reports: Admitted, aggregate: Aggregate | None, agents: int, verdicts:
 class AgentLog:
     """The table of agents.csv. Each property is an array indexed by [round, agent]."""
 
-    def __init__(self, agents: int) -> None:
+    def __init__(self, agents: int, log_info: tuple[str, ...] = (), skipped: int = 0) -> None:
         self._agents, self._figures, self._codes, self._reasons = agents, array("f"), array("I"), {"": 0}
+        self._keys, self._width = log_info, 3 + len(log_info)
+        self.header = (*HEADER, *map(info_column, log_info))
+        self.skipped = skipped
+        """The rounds before its first, which a run without end has forgotten."""
         self.momentum = 0.0
         """The agents' momentum, which makes neighbouring rounds repeat each other's evidence."""
         self.audited = False
@@ -57,6 +68,10 @@ class AgentLog:
         return len(self._codes) // (2 * self._agents)
 
     def append(self, rows: AgentRows) -> None:
+        """Agents that it lacks were enrolled later."""
+        if later := range(len(rows.figures), self._agents):
+            figures = np.vstack([rows.figures, np.full((len(later), self._width), np.nan, np.float32)])
+            rows = rows._replace(figures=figures, dropped=rows.dropped | dict.fromkeys(later, NOT_ENROLLED))
         codes = array("I", [0]) * (2 * self._agents)
         for column, reasons in enumerate((rows.dropped, rows.verdicts)):
             for agent, reason in reasons.items():
@@ -65,18 +80,27 @@ class AgentLog:
         self._codes.extend(codes)
 
     def truncate(self, rounds: int) -> None:
-        del self._figures[3 * rounds * self._agents :], self._codes[2 * rounds * self._agents :]
+        kept = (rounds - self.skipped) * self._agents
+        del self._figures[self._width * kept :], self._codes[2 * kept :]
+
+    def recast(self, agents: int, skipped: int) -> "AgentLog":
+        """A copy with more agents, or without the early rounds."""
+        log, first = AgentLog(agents, self._keys, skipped), skipped - self.skipped
+        figures = np.array(self._figures, np.float32).reshape(-1, self._agents, self._width)
+        for own, *words in zip(figures[first:], self.dropped[first:], self.verdict[first:], strict=True):
+            log.append(AgentRows(own, *({agent: text for agent, text in enumerate(row) if text} for row in words)))
+        return log
 
     def rows(self, first: int = 0) -> Iterator[tuple[Any, ...]]:
         """The rows of agents.csv, after the `first` rounds."""
         reasons = list(self._reasons)
         for index in range(first * self._agents, len(self._codes) // 2):
-            figures = (f"{value:.5g}" for value in self._figures[3 * index : 3 * index + 3])
+            figures = [f"{value:.5g}" for value in self._figures[self._width * index : self._width * (index + 1)]]
             words = (reasons[code] for code in self._codes[2 * index : 2 * index + 2])
-            yield index // self._agents + 1, index % self._agents, *figures, *words
+            yield self.skipped + index // self._agents + 1, index % self._agents, *figures[:3], *words, *figures[3:]
 
     def _column(self, index: int) -> Singles:
-        return np.array(self._figures[index::3], np.float32).reshape(-1, self._agents)
+        return np.array(self._figures[index :: self._width], np.float32).reshape(-1, self._agents)
 
     @property
     def returns(self) -> Singles:
@@ -92,6 +116,11 @@ class AgentLog:
     def weight(self) -> Singles:
         """The agent's share in the aggregate; NaN if the rule cannot tell."""
         return self._column(2)
+
+    @property
+    def info(self) -> dict[str, Singles]:
+        """For each key of `log_info`, the mean over the agent's steps."""
+        return {key: self._column(index) for index, key in enumerate(self._keys, 3)}
 
     @property
     def dropped(self) -> NDArray[Any]:
@@ -120,7 +149,7 @@ class AgentLog:
         dropped, found = self.dropped, {}
         odd = self._verdicts() if self.audited else self._odd_distances()
         for agent in range(self._agents):
-            notes, reasons = [], Counter(filter(None, dropped[:, agent]))
+            notes, reasons = [], Counter(why for why in dropped[:, agent] if why and why not in EXCUSES)
             if reasons.total() > _DROPPED_SHARE * len(self):
                 notes.append(f"dropped in {reasons.total()} of {len(self)} rounds ({reasons.most_common(1)[0][0]})")
             if agent in odd:

@@ -13,6 +13,7 @@ IMPLIED_OPTIONS: dict[str, Any] = {
     "max_kl": 0.0,
     "audit": False,
     "action_masks": False,
+    "guard": False,
 }
 # An action's bounds that were farther apart counted as none.
 _WIDEST_RANGE = 2e6

@@ -4,7 +4,7 @@ import csv
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from medianrl.core.files import reading
+from medianrl.core.signals import uninterrupted
+from medianrl.options.schema import Options
 from medianrl.storage.agent_log import HEADER, AgentLog, AgentRows
 from medianrl.storage.layout import AGENTS, METRICS
 
 Row = Mapping[str, float]
 Columns = dict[str, NDArray[Any]]
+# A run without end keeps from one to two times so many rounds, or fewer if that would be too many agents' rows.
+_KEPT_ROUNDS, _FEWEST_ROUNDS, _KEPT_ROWS = 1000, 50, 50_000
 
 
 class Metrics:
@@ -45,9 +49,9 @@ class Metrics:
         for name, column in self._columns.items():
             column.append(row.get(name, math.nan))
 
-    def truncate(self, rows: int) -> None:
+    def drop(self, rows: slice) -> None:
         for column in self._columns.values():
-            del column[rows:]
+            del column[rows]
 
     def rows(self, first: int = 0) -> Iterator[tuple[float, ...]]:
         return zip(*(column[first:] for column in self._columns.values()), strict=True)
@@ -57,55 +61,87 @@ class Metrics:
 
 
 class History:
-    """The metrics and the agent log, kept at the same number of rounds."""
+    """The metrics and the agent log, kept at the same rounds."""
 
-    def __init__(self, agents: int) -> None:
-        self.metrics, self.agents = Metrics(), AgentLog(agents)
+    def __init__(self, options: Options) -> None:
+        self.metrics, self.agents, self._options = Metrics(), AgentLog(options.agents, options.log_info), options
 
     def append(self, metrics: Row, agents: AgentRows) -> None:
         self.metrics.append(metrics)
         self.agents.append(agents)
 
     def truncate(self, rounds: int) -> None:
-        self.metrics.truncate(rounds)
+        self.metrics.drop(slice(rounds - self.agents.skipped, None))
         self.agents.truncate(rounds)
+
+    @property
+    def _kept(self) -> int:
+        return min(max(_KEPT_ROWS // self._options.agents, _FEWEST_ROUNDS), _KEPT_ROUNDS)
+
+    @property
+    def is_overlong(self) -> bool:
+        return self._options.forever and len(self.metrics) >= 2 * self._kept
+
+    def refit(self, options: Options) -> None:
+        """Make room for new agents, and forget the early rounds if there are too many."""
+        self._options = options
+        forgotten = len(self.metrics) - self._kept if self.is_overlong else 0
+        with uninterrupted():
+            self.agents = self.agents.recast(options.agents, self.agents.skipped + forgotten)
+            self.metrics.drop(slice(forgotten))
 
     def log(self) -> AgentLog:
         return self.agents
 
 
-def load_history(folder: Path, agents: int, rounds: int) -> History:
-    """Read the first `rounds` rounds. A killed run may have logged more than its checkpoint holds."""
-    history = History(agents)
-    history.metrics = read_metrics(folder, least=rounds, most=rounds)
-    history.agents = read_agent_log(folder, agents, least=rounds, most=rounds)
+def load_history(folder: Path, options: Options, rounds: int) -> History:
+    """Read up to that round. A killed run may have logged more than its checkpoint holds."""
+    history = History(options)
+    metrics, log = read_metrics(folder, options, rounds, rounds), read_agent_log(folder, options, rounds, rounds)
+    kept = min(len(metrics), len(log))  # a kill may come between shortening the two
+    metrics.drop(slice(len(metrics) - kept))
+    history.metrics, history.agents = metrics, log if len(log) == kept else log.recast(options.agents, rounds - kept)
     return history
 
 
-def read_metrics(folder: Path, least: int, most: int | None = None) -> Metrics:
-    """Read up to `most` rounds of metrics.csv, which must have at least `least`."""
-    metrics = Metrics()
+def read_metrics(folder: Path, options: Options, least: int, most: int | None = None) -> Metrics:
+    """Read metrics.csv up to the round `most`. It must reach the round `least`."""
+    metrics, last = Metrics(), 0
     with reading(path := folder / METRICS):
-        for row in islice(_rows(path, ["round"]), most):
-            if int(row["round"]) != len(metrics) + 1:
-                raise ValueError(f"round {len(metrics) + 1} is missing")
+        for row in _rows(path, ["round"]) if most != 0 else ():
+            last = _next_round(last, int(row["round"]), options)
             metrics.append({name: int(text) if text.isdigit() else float(text) for name, text in row.items()})
-        _check_length(len(metrics), least)
+            if last == most:
+                break
+        _check_length(last, least)
     return metrics
 
 
-def read_agent_log(folder: Path, agents: int, least: int, most: int | None = None) -> AgentLog:
-    """Read up to `most` rounds of agents.csv, which must have at least `least`."""
+def read_agent_log(folder: Path, options: Options, least: int, most: int | None = None) -> AgentLog:
+    """Read agents.csv up to the round `most`. It must reach the round `least`."""
+    log, last, agents = AgentLog(options.agents, options.log_info), 0, options.agents
+    numbers = *HEADER[2:5], *log.header[len(HEADER) :]
     with reading(path := folder / AGENTS):
-        log, rows = AgentLog(agents), _rows(path, HEADER[:-1])  # format 1 has no verdicts
-        while len(log) != most and len(batch := list(islice(rows, agents))) == agents:
-            if any((int(row["round"]), int(row["agent"])) != (len(log) + 1, agent) for agent, row in enumerate(batch)):
-                raise ValueError(f"it does not have {agents} agents in round {len(log) + 1}")
-            figures = np.array([[float(row[name]) for name in HEADER[2:5]] for row in batch], np.float32)
+        rows = _rows(path, HEADER[:-1])  # format 1 has no verdicts
+        if options.forever:  # the file may be from before the fleet grew
+            first = next(groupby(_rows(path, ()), lambda row: row["round"]), (None, ()))[1]
+            agents = min(len(list(first)), agents) or agents
+        while last != most and len(batch := list(islice(rows, agents))) == agents:
+            last = _next_round(last, int(batch[0]["round"]), options)
+            if any((int(row["round"]), int(row["agent"])) != (last, agent) for agent, row in enumerate(batch)):
+                raise ValueError(f"it does not have {agents} agents in round {last}")
+            figures = np.array([[float(row[name]) for name in numbers] for row in batch], np.float32)
             words = ({agent: row[name] for agent, row in enumerate(batch) if row.get(name)} for name in HEADER[5:])
             log.append(AgentRows(figures, *words))
-        _check_length(len(log), least)
+        log.skipped = last - len(log)
+        _check_length(last, least)
     return log
+
+
+def _next_round(last: int, found: int, options: Options) -> int:
+    if found != last + 1 and (last or found < 1 or not options.forever):
+        raise ValueError(f"round {last + 1} is missing")
+    return found
 
 
 def _rows(path: Path, needed: Iterable[str]) -> Iterator[dict[str, str]]:

@@ -12,7 +12,7 @@ MANIFEST, OPTIONS, MDP = "run.json", "options.toml", "mdp.json"
 POLICY, CHECKPOINT = "policy.safetensors", "checkpoint.safetensors"
 METRICS, AGENTS, CURVE, AGENTS_PICTURE = "metrics.csv", "agents.csv", "curve.png", "agents.png"
 BOARD, FLEET, SPACES = "tensorboard", "fleet.toml", "spaces.json"
-STARTING = ".starting"
+STARTING, VERSIONS, STATUS, ROLLBACK = ".starting", "versions", "status.json", "rollback.json"
 
 
 class Manifest(Checked):

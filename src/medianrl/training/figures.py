@@ -15,6 +15,7 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from medianrl.core.messages import EXCUSES
 from medianrl.options.schema import Options
 from medianrl.storage.agent_log import AgentLog
 from medianrl.storage.history import Columns
@@ -142,10 +143,10 @@ def agent_picture(options: Options, log: AgentLog) -> Figure:
     placing: dict[str, Any] = {
         "aspect": "auto",
         "interpolation": "nearest",
-        "extent": (0.5, len(log) + 0.5, agents - 0.5, -0.5),
+        "extent": (log.skipped + 0.5, log.skipped + len(log) + 0.5, agents - 0.5, -0.5),
     }
     image = axes.imshow(relative.clip(0.1, 10), cmap=colormaps["RdBu_r"], norm=LogNorm(0.1, 10), **placing)
-    axes.imshow(np.where(log.dropped.T != "", 1, np.nan), cmap=ListedColormap(["black"]), **placing)
+    axes.imshow(np.where(np.isin(log.dropped.T, ("", *EXCUSES)), np.nan, 1), cmap=ListedColormap(["black"]), **placing)
     bar = picture.colorbar(image, label="distance from the aggregate / median distance")
     bar.set_ticks([0.1, 0.3, 1, 3, 10], labels=["0.1", "0.3", "1", "3", "10"])
     bar.ax.yaxis.set_minor_locator(NullLocator())

@@ -14,23 +14,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from medianrl.algorithms.defence import admit
+from medianrl.algorithms.catalogue import foreign_options
+from medianrl.algorithms.defence import admit, middle
+from medianrl.algorithms.guard import afresh, is_holding, reviewed, rollbacks_of, version_of
 from medianrl.core.arrays import Floats
 from medianrl.core.errors import InputError
+from medianrl.core.messages import EXCUSES, NOT_ENROLLED
 from medianrl.core.signals import exit_on_sigterm, uninterrupted
+from medianrl.core.spaces import Box
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
+from medianrl.models.ensemble import single_network
 from medianrl.models.model import Policy
+from medianrl.models.start import with_exploration
 from medianrl.options.commands import Listening, Resumption
 from medianrl.options.plugins import asks_to_stop, check_callback
 from medianrl.options.schema import Options
-from medianrl.storage.agent_log import AgentRows, judge
+from medianrl.storage.agent_log import AgentRows, info_column, judge
 from medianrl.storage.checkpoint import Progress, Tally, read_checkpoint
 from medianrl.storage.history import History, load_history
 from medianrl.storage.layout import AGENTS_PICTURE, CURVE, FLEET, OPTIONS, SPACES, read_manifest
 from medianrl.storage.options_file import gather_options, load_options, read_toml
 from medianrl.storage.trust import Untrusted
 from medianrl.storage.writer import RunWriter
+from medianrl.training.oversight import Oversight, Overtaken
 from medianrl.training.plan import Plan, make_plan
 from medianrl.training.run import Run
 from medianrl.training.summary import FailureWatch, StallWatch, describe
@@ -80,7 +87,7 @@ def start_plan(plan: Plan, callback: Callback | None = None, connect: Connect = 
     check_callback(callback)
     progress, out = Progress.start(plan.algorithm.start(plan.policy.params, plan.policy.scaling)), plan.options.out
     with closing(connect(plan)) as transport, closing(RunWriter.create(out)) if out else nullcontext() as writer:
-        return _run(plan, transport, progress, History(plan.options.agents), writer, callback)
+        return _run(plan, transport, progress, History(plan.options), writer, callback)
 
 
 @exit_on_sigterm()
@@ -123,9 +130,10 @@ def resume_run(
         options = load_options(path, {name: value for name, value in asked if value is not None})
         policy, progress = read_checkpoint(path)
         options = _with_new_end(options, asked, progress)
+        policy, progress = _adjusted(load_options(path, {}), asked, policy, progress)
         if asked.rounds or asked.steps_per_agent or asked.target_return is not None:
             progress = progress._replace(tally=progress.tally._replace(at_target=False))
-        history = load_history(path, options.agents, progress.rounds_done)
+        history = load_history(path, options, progress.rounds_done)
         with make_plan(options, policy, task_of(options)) as plan:
             needed = plan.algorithm.start(policy.params, policy.scaling).memory.keys()
             if not needed <= progress.server.memory.keys():
@@ -136,6 +144,10 @@ def resume_run(
 
 def _with_new_end(options: Options, asked: Resumption, progress: Progress) -> Options:
     """An end that is asked for, in rounds or in steps, replaces both of the stored ones."""
+    if options.forever:
+        for name in asked.model_fields_set & {"rounds", "steps_per_agent", "target_return"}:
+            raise InputError(f"{name}: this run has no end; stop it when you like, with Ctrl-C or SIGTERM")
+        return options
     if asked.steps_per_agent:
         if not progress.server.steps and progress.rounds_done:
             raise InputError("steps_per_agent: this run did not count each agent's steps; give rounds")
@@ -147,6 +159,21 @@ def _with_new_end(options: Options, asked: Resumption, progress: Progress) -> Op
     if options.rounds < progress.rounds_done:
         raise InputError(f"rounds: the run has done {progress.rounds_done} already, more than {options.rounds}")
     return options.without(["steps_per_agent"]) if asked.rounds else options
+
+
+def _adjusted(stored: Options, asked: Resumption, policy: Policy, progress: Progress) -> tuple[Policy, Progress]:
+    """With a new step size or a new exploration."""
+    server = progress.server
+    if asked.step_size:
+        if owner := foreign_options(stored.algorithm).get("step_size"):
+            raise InputError(f"step_size: is an option of the algorithm {owner}, not of {stored.algorithm}")
+        server = server._replace(guard=server.guard | {"pace": np.array(1.0)})
+    if asked.exploration:
+        model, params = single_network(policy, "exploration"), policy.params.copy()
+        is_relative = not isinstance(model.actions, Box)  # a softmax has had its stored temperature already
+        model = with_exploration(model, params, asked.exploration / ((is_relative and stored.exploration) or 1))
+        policy, server = Policy(model, params, policy.scaling), afresh(server)._replace(params=params)
+    return policy, progress._replace(server=server)
 
 
 def _run(
@@ -161,7 +188,8 @@ def _run(
     options, stopped = plan.options, "error"
     if writer:
         writer.begin(options, plan.task, plan.policy.model, progress, history, transport.files())
-    failures, stalls = FailureWatch(options.agents, options.rounds), StallWatch(options)
+    failures, stalls = FailureWatch(options), StallWatch(options)
+    oversight = Oversight(plan, transport, progress, writer)
     budget = f"{options.steps_per_agent:,} steps per agent, in " if options.steps_per_agent else ""
     _log.info("%s; %sepisodes of up to %d steps -> %s", describe(options), budget, options.horizon, options.out)
 
@@ -172,7 +200,12 @@ def _run(
         began = time.perf_counter() - progress.tally.seconds
         while not (stopped := _reason_to_stop(options, progress)):
             stopped = "error"
-            played = play_round(plan, transport, progress, began)
+            plan, progress = oversight.between_rounds(progress, history)
+            options = plan.options
+            try:
+                played = play_round(plan, transport, progress, began)
+            except Overtaken:
+                continue
             if played is None:
                 stopped = "budget"
                 break
@@ -182,6 +215,7 @@ def _run(
             progress = played.progress
             failures.see(progress.rounds_done, played.failures)
             stalls.see(played.metrics, played.agents)
+            oversight.see(progress, played.metrics["return"], played.agents)
             if callback and asks_to_stop(callback(RoundResult(played.metrics, options, partial(policy_at, progress)))):
                 stopped = "callback"
                 break
@@ -197,12 +231,15 @@ def _run(
             run = Run(options, policy_at(progress), metrics, progress.tally.dropped, stopped, history.log)
             if writer:
                 writer.finish(progress, history, stopped, {CURVE: run.plot, AGENTS_PICTURE: run.plot_agents})
+            oversight.close(progress)
     if stopped != "interrupted":
-        transport.dismiss(run.policy)
+        transport.dismiss(run.policy, version_of(progress.server))
     return run
 
 
 def _reason_to_stop(options: Options, progress: Progress) -> str:
+    if options.forever:
+        return ""
     if progress.tally.at_target:
         return "target"
     if progress.server.steps >= (options.steps_per_agent or math.inf):
@@ -224,10 +261,12 @@ def play_round(plan: Plan, transport: Transport, before: Progress, began: float)
     options, (state, agents, attack, tally) = plan.options, before
     episodes, steps, dropped = tally.episodes, tally.steps, Counter(tally.dropped)
     failures, lost = dict[int, str](), dict[int, str]()
+    version, rollbacks = version_of(state), rollbacks_of(state)
     while state.round == before.server.round:
         request = plan.algorithm.request(state)
         if request is None:
             return None
+        request = request._replace(version=version, rollbacks=rollbacks)
         replies, learnt = transport.ask(request, np.arange(options.agents), agents)
         messages, attack, logged = plan.adversary.corrupt(
             request, replies.reports, attack, state.rule, agents, transport.ask
@@ -241,7 +280,9 @@ def play_round(plan: Plan, transport: Transport, before: Progress, began: float)
             failures, lost = replies.failures, {}
         # Of several looks at the same experience, the first that loses an agent's report gives the reason.
         reasons = reports.dropped | {agent: f"failed: {cause}" for agent, cause in replies.failures.items()}
-        dropped.update(reason.partition(":")[0] for agent, reason in reasons.items() if agent not in lost)
+        reasons |= {**replies.excused, **dict.fromkeys(plan.shut_out, NOT_ENROLLED)}
+        faults = (reason for agent, reason in reasons.items() if agent not in lost and reason not in EXCUSES)
+        dropped.update(reason.partition(":")[0] for reason in faults)
         lost = reasons | lost
 
     link_figures, discarded = transport.review(len(reports.agents))
@@ -252,6 +293,13 @@ def play_round(plan: Plan, transport: Transport, before: Progress, began: float)
     # What a rival's server plays counts too, shared out among the agents.
     metrics["episodes"] += math.ceil(metrics.get("server_episodes", 0) / options.agents)
     metrics["steps"] += metrics.get("server_steps", 0)
+    if options.guard:
+        state = reviewed(before.server, state, reports, options.agents, plan.algorithm.defence.tolerate)
+        metrics |= {"version": version, "rollback": int(is_holding(state))}
+    for key, (means, shares) in zip(options.log_info, reports.values.get("info", np.empty((0, 0, 0))).T, strict=True):
+        metrics[info_column(key)] = (
+            float(middle(means[shares > 0])) if 2 * (shares > 0).sum() > len(means) else math.nan
+        )
     if isinstance(plan.task, TabularTask):
         metrics |= _exact_figures(plan.task, before.server.params, state.params)
     for figures in (update.logged or {}, logged):

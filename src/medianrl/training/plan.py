@@ -43,9 +43,13 @@ class Plan:
     """The one to start from."""
     algorithm: Algorithm
     adversary: Adversary
+    shut_out: frozenset[int] = frozenset()
+    """The agents of a run without end that no longer count."""
 
     def simulate(self) -> Transport:
         """The transport to simulated agents: on this machine, or on Ray."""
+        if self.options.forever:
+            raise InputError("forever: is for serve; a simulated run needs an end")
         if self.options.ray:
             from medianrl.transport.ray import RayTransport
 
@@ -117,7 +121,8 @@ def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
     algorithm = kind.build(options, task, policy.model)
     if options.scale_observations and not kind.scales_observations:
         raise InputError(f"scale_observations: needs the algorithm {algorithms_with('scales_observations')}")
-    options = options.with_defaults(quorum=algorithm.defence.quorum)
+    if not options.forever:  # that fleet's quorum follows its size
+        options = options.with_defaults(quorum=algorithm.defence.quorum)
     return Plan(options, task, policy, algorithm, Adversary(options, algorithm.defence, algorithm.model, task))
 
 
@@ -190,6 +195,9 @@ def idle_options(options: Options, task: Task) -> dict[str, str]:
         ("scaling", options.scaling != "total" and unscaled, "scale_observations is off"),
         ("exploration", new_softmax, "a new softmax policy is uniform at any temperature"),
         ("attackers", options.attackers != "fixed" and options.given("byzantine") is None, "byzantine is not given"),
+        ("log_info", options.log_info and isinstance(task, CompiledTask), "a compiled task gives no info"),
+        *((name, options.forever, "the run has no end") for name in ("rounds", "steps_per_agent", "target_return")),
+        ("schedule", options.forever and options.schedule != "constant", "the run has no end"),
         ("one_instance", options.one_instance and isinstance(task, CompiledTask), "a compiled task has no instances"),
     ]:
         if is_idle:

@@ -141,8 +141,8 @@ def read_run(folder: str | os.PathLike[str], changes: Mapping[str, Any], trust: 
     path = Path(folder).expanduser()
     manifest, options = read_manifest(path), load_options(path, changes)
     policy, saved = read_policy(path)  # before the logs, which a writer keeps ahead of it
-    metrics = read_metrics(path, saved.round or 0)
-    log = partial(read_agent_log, path.absolute(), load_options(path, {}).agents, saved.round or 0)
+    metrics = read_metrics(path, options, saved.round or 0)
+    log = partial(read_agent_log, path.absolute(), load_options(path, {}), saved.round or 0)
     untrusted = Untrusted.of(path / OPTIONS, changes, trust)
     if changes.get("policy") is not None:
         policy = ready_to_run(policy, options.policy, options.torch_device)

@@ -1,14 +1,17 @@
 """Training over a fleet: the usual plan and round loop, with the agents at the far end of a wire."""
 
+import logging
 import os
 import shlex
+import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with
+from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with, foreign_options
 from medianrl.core.errors import InputError, NoQuorum, refuse_unknown, require_grpc
 from medianrl.core.files import reading
 from medianrl.core.signals import exit_on_sigterm
@@ -26,8 +29,9 @@ from medianrl.options.commands import (
 )
 from medianrl.options.schema import Options
 from medianrl.storage import layout
-from medianrl.storage.options_file import gather_options, read_options, read_toml
+from medianrl.storage.options_file import encode_options, gather_options, load_options, read_options, read_toml
 from medianrl.storage.spaces_file import read_spaces
+from medianrl.storage.trust import Untrusted
 from medianrl.theory.held_out import bounds_from
 from medianrl.training.certify import Certificate, Claim, checked_range
 from medianrl.training.loop import Callback, resume_run, start_plan
@@ -35,14 +39,18 @@ from medianrl.training.plan import Plan, make_plan
 from medianrl.training.run import Run
 from medianrl.transport.base import Transport
 from medianrl.transport.grpc.enrolment import read_roster
-from medianrl.transport.grpc.wire import EvaluationRequest
+from medianrl.transport.grpc.wire import EvaluationRequest, Hello
 
 Asked = TypeVar("Asked", bound=Listening)
+_log = logging.getLogger("medianrl")
 
 
 @exit_on_sigterm()
 def serve(file: str | os.PathLike[str] | None = None, /, *, callback: Callback | None = None, **options: Any) -> Run:
-    """`train`, with the agents that `join`. It also takes `credentials`, `listen`, `deadline`, `patience`, `spaces`."""
+    """`train`, with the agents that `join`. It also takes `credentials`, `listen`, `deadline`, `patience`, `spaces`.
+
+    If `out` holds this run already, it goes on.
+    """
     return serve_run(file, options, callback)
 
 
@@ -64,7 +72,14 @@ def serve_run(
     options = gather_options(None, given)
     _check_served(options)
     enrolled = len(read_roster(load_identity(serving.credentials, "server").folder))
-    options = options.with_defaults(agents=enrolled, out=out, workers=1)
+    options = options.with_defaults(out=Path("runs/forever") if out and options.forever else out)
+    if options.forever:
+        if (options.given("agents") or enrolled) < enrolled:
+            raise InputError(f"agents: a run without end has all {enrolled} that are enrolled; shut out the others")
+        options = options.without(["agents"]).with_direct(options.direct())
+    if options.out and all((options.out.expanduser() / name).exists() for name in (layout.MANIFEST, layout.FLEET)):
+        return _serve_again(options, serving, callback, trust)
+    options = options.with_defaults(agents=enrolled, workers=1, guard=True)
     if options.agents > MOST_AGENTS:
         raise InputError(f"agents: a fleet has at most {MOST_AGENTS:,}")
     task = None
@@ -72,6 +87,36 @@ def serve_run(
         options, task = options.with_defaults(env=f"<{serving.spaces.name}>"), read_spaces(serving.spaces, options)
     with make_plan(options, task=task) as plan, _advising(options.out):
         return start_plan(plan, callback, partial(_listen, serving))
+
+
+def _serve_again(options: Options, serving: Serving, callback: Callback | None, trust: bool) -> Run:
+    """Go on with the run in `out`. Of the options that differ from its own, it takes those that `resume` does."""
+    assert options.out
+    path = options.out.expanduser()
+    stored, ours = read_toml(path / layout.OPTIONS), tomllib.loads(encode_options(options).decode())
+    given = options.model_fields_set - {"out", "preset"}
+    differing = {name for name in given & stored.keys() & ours.keys() if ours[name] != stored[name]}
+    differing |= given & ours.keys() - stored.keys() - foreign_options(stored["algorithm"]).keys()
+    differing |= {"forever"} if options.forever != stored.get("forever", False) else set()
+    for name in sorted(
+        differing - {"rounds", "steps_per_agent", "target_return", "budget", "step_size", "exploration"}
+    ):
+        raise InputError(
+            f"{name}: {options.out} holds a run with {stored.get(name, 'none')!r:.80}, and a run keeps the recipe that"
+            " it began with; to change it, serve with another out, and this one as init"
+        )
+    if serving.spaces and (known := stored_task(load_options(path, {}))):
+        stated = read_spaces(serving.spaces, options)
+        if mismatch := Hello.of(known).mismatch(Hello.of(stated)):
+            raise InputError(f"spaces: {mismatch}")
+    # What the command names is the user's own, and need not be trusted.
+    named = given & {"env", "env_args", "policy", "aggregator", "workers", "torch_device"}
+    changes = {name: getattr(options, name) for name in differing | named}
+    changes |= {name: getattr(serving, name) for name in Listening.model_fields}
+    untrusted = Untrusted.of(path / layout.OPTIONS, dict.fromkeys(given, True) | changes, trust)
+    untrusted.check_training(load_options(path, {name: changes[name] for name in named}), changes)
+    _log.info("%s holds this run already; going on with it", options.out)
+    return replace(resume_serving(path, callback, changes), _untrusted=untrusted)
 
 
 def resume_serving(path: Path, callback: Callback | None, changes: Mapping[str, Any]) -> Run:

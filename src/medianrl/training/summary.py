@@ -73,8 +73,9 @@ _MOST_CAUSES, _FAILED_ROUNDS = 10, 3
 class FailureWatch:
     """Tells each new cause of failure once, and gives up when every agent keeps failing."""
 
-    def __init__(self, agents: int, rounds: int) -> None:
-        self._agents, self._patience, self._told, self._streak = agents, min(_FAILED_ROUNDS, rounds), set[str](), 0
+    def __init__(self, options: Options) -> None:
+        self._agents, self._told, self._streak = options.agents, set[str](), 0
+        self._patience = math.inf if options.forever else min(_FAILED_ROUNDS, options.rounds)
 
     def see(self, round: int, failures: Mapping[int, str]) -> None:
         for agent, cause in failures.items():
@@ -112,6 +113,8 @@ def summarise(run: "Run") -> tuple[dict[str, Any], str]:
     if "withstands" in last:
         least, most = int(metrics["withstands"].min()), int(metrics["withstands"].max())
         lines.append(f"liars that a round could withstand: {least}" + f" to {most}" * (most > least))
+    if starts := int((np.diff(metrics.get("rollback", [0]), prepend=0) > 0).sum()):
+        lines.append(f"the guard went back to an earlier policy {starts} time{'s' * (starts > 1)}")
     if run.dropped:
         lines.append("reports dropped: " + ", ".join(f"{count:,} {reason}" for reason, count in run.dropped.items()))
     skipped, unconverged = (int((metrics[name] == 0).sum()) for name in ("step_size", "converged"))

@@ -1,6 +1,8 @@
 """What the round loop needs of a transport, and the simplest one: all agents in this process."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
 
 from medianrl.core.arrays import Ints, State
 from medianrl.core.messages import Replies, Request
@@ -9,7 +11,25 @@ from medianrl.models.model import Policy
 from medianrl.sampling.sampler import Sampler
 
 
+class Roll(NamedTuple):
+    """Who belongs to a fleet, and who is there."""
+
+    size: int
+    """One more than the highest number that an agent has ever had."""
+    shut_out: frozenset[int]
+    connected: frozenset[int]
+    last_heard: dict[int, float]
+    versions: dict[int, int]
+    """The policy that each agent is known to have."""
+    strays: dict[int, int]
+    """Each agent's messages that were no answer to the open call."""
+    lacks_quorum: bool
+
+
 class Transport(ABC):
+    meanwhile: Callable[[], None] = staticmethod(lambda: None)
+    """It is called a few times a second while the transport waits. It may raise, to give up the request."""
+
     @abstractmethod
     def ask(self, request: Request, agents: Ints, state: State) -> tuple[Replies, State]:
         """Send the request to `agents`, and collect their reports. `state` is theirs, if it is kept here."""
@@ -21,11 +41,15 @@ class Transport(ABC):
         """After a round with so many valid reports: more columns for metrics.csv, and discarded messages by reason."""
         return {}, {}
 
+    def roll(self) -> Roll | None:
+        """None if the agents are simulated."""
+        return None
+
     def files(self) -> dict[str, bytes]:
         """What the run folder must hold for `resume` to find these agents again, by name."""
         return {}
 
-    def dismiss(self, policy: Policy) -> None:  # noqa: B027
+    def dismiss(self, policy: Policy, version: int) -> None:  # noqa: B027
         """Tell the agents that the run has ended with this policy. Otherwise they expect it to be resumed."""
 
 

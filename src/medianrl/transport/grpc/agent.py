@@ -8,7 +8,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,21 +16,21 @@ import numpy as np
 from medianrl.aggregators.median import GeometricMedian
 from medianrl.algorithms.defence import Defence
 from medianrl.attacks.adversary import ATTACKS, Adversary, build_attack
-from medianrl.core import machine
 from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import AgentFailure, InputError, printable
 from medianrl.core.messages import Report, Request
 from medianrl.core.streams import stream_key
-from medianrl.envs.catalogue import open_task
-from medianrl.envs.compiled import CompiledTask
 from medianrl.learners.base import memory_needs
 from medianrl.models.model import Model, Policy
 from medianrl.models.module import is_built_in
 from medianrl.options.commands import Joining
 from medianrl.options.schema import MOST_EPISODES, MOST_SEGMENT, Options
-from medianrl.sampling.evaluation import open_sampler, sample_returns
+from medianrl.sampling.evaluation import sample_returns
+from medianrl.storage.agent_folder import STATE, AgentFolder
+from medianrl.storage.layout import POLICY
 from medianrl.transport.base import LocalTransport
 from medianrl.transport.grpc import wire
+from medianrl.transport.grpc.sites import Site
 from medianrl.transport.grpc.wire import Hello, Malformed, Settings
 
 # A parameter is held about this often: in messages, the network, gradients and momentum.
@@ -46,6 +46,8 @@ LONE_ATTACKS = (
 )
 _MOST_EPISODES_PER_ROUND, _CACHE_BYTES = 10**15, 16_000_000
 _EVALUATION_PLACE = (0, 0)
+# A slow device reports once it has this share of a segment.
+_LEAST_BATCH = 0.25
 
 
 def longest_call(gigabytes: float) -> int:
@@ -120,17 +122,19 @@ def checked_attack(given: Any) -> Any:
 
 
 class Agent:
-    """Answers the server's calls. `own` holds its environment's options.
+    """Answers the server's calls, from the experience of its `site`.
 
     `on_report` gets the round and the mean return of each new report.
     """
 
-    def __init__(self, agent: int, own: Options, joining: Joining, on_report: Callable[[int, float], None]) -> None:
-        self._agent, self._joining, self._on_report = agent, joining, on_report
-        self._own = own.model_copy(update={"workers": joining.workers})
-        self._workers, self._playing = joining.workers or machine.cores(), ExitStack()
-        self._opened = self._task = open_task(self._own)
-        self.hello, self._last_failure = Hello.of(self._task).encode(), ""
+    def __init__(
+        self, site: Site, joining: Joining, folder: AgentFolder, on_report: Callable[[int, float], None]
+    ) -> None:
+        self._site, self._joining, self._folder, self._on_report = site, joining, folder, on_report
+        self._playing, self._task = ExitStack(), site.task
+        self.hello, self._last_failure = Hello.of(site.task, site.always_on).encode(), ""
+        self.number = -1
+        """The server tells it."""
         self.policy: Policy | None = None
         """The server's latest."""
         self._forget()
@@ -145,6 +149,7 @@ class Agent:
         self._seed = secrets.randbits(63) if self._joining.seed is None else self._joining.seed
 
     def accept(self, message: bytes) -> None:
+        self._polled: tuple[int, int] | None = None  # a server that was restarted may use the same names again
         if (settings := Settings.decode(message)) == self._settings:
             return
         if self._concluded:
@@ -154,10 +159,12 @@ class Agent:
     def _adopt(self, settings: Settings) -> None:
         if not (kind := wire.LEARNERS.get(settings.learner)):
             raise wire.Malformed(f"it asks for the learner {printable(settings.learner)}, which this agent lacks")
+        if self._site.always_on and not kind.plays_segments:
+            raise InputError("algorithm: a Device learns with ppo; serve with --forever, or with --algorithm ppo")
         if not settings.learning.keys() <= set(kind.reads):
             raise wire.Malformed("it sets an option that is not the server's to set")
         try:
-            own = {"seed": self._seed, "horizon": settings.horizon, "agents": self._agent + 1, "byzantine": 1}
+            own = {"seed": self._seed, "horizon": settings.horizon, "agents": settings.agent + 1, "byzantine": 1}
             self._options = options = Options.check(settings.learning | own | {"attack": self._joining.attack})
         except InputError as error:
             raise wire.Malformed(printable(str(error))) from None
@@ -175,18 +182,21 @@ class Agent:
         if not settings.fields.items() <= learner.offers().items():
             raise wire.Malformed("it asks for a report that this agent cannot make")
         self._playing.close()
-        self._set_task(settings)
-        transport = LocalTransport(learner, open_sampler(self._task, self._workers))
+        self._settings, self.number = None, settings.agent
+        self._task, sampler = self._site.open(settings, model, options.log_info)
+        transport = LocalTransport(learner, sampler)
         self._ask = self._playing.enter_context(closing(transport)).ask
         self._adversary = Adversary(options, Defence(GeometricMedian(), 0, self._seed), model, self._task)
         self._playing.callback(self._adversary.close)
         self._attack_state: State = {}
         self._settings, self._cache = settings, ResponseCache(min(_CACHE_BYTES, self._joining.memory * 1e8))
+        self._key = hashlib.sha256(settings.encode()).hexdigest()
+        self._stored = self._folder.state(STATE, self._key)
 
     def _check_memory(self, episodes: int, kept: int = 0, steps: int = 0) -> None:
         """Before anything is allocated on the server's word. `kept` returns are held until the end."""
         options, models, allowed = self._options, self._models, self._joining.memory
-        work = self._task, options.horizon or 0, 1, episodes, options.critic, self._workers, steps
+        work = self._task, options.horizon or 0, 1, episodes, options.critic, self._site.workers, steps
         need = sum(sum(memory_needs(model, *work).values()) for model in models) + 40 * kept
         if need > allowed * 1e9:
             asked = f"segments of {steps:,}" if steps else f"{episodes:,} episodes of {options.horizon:,}"
@@ -196,27 +206,38 @@ class Agent:
                 f" this agent allows {allowed:g}"
             )
 
-    def _set_task(self, settings: Settings) -> None:
-        if settings.horizon != self._opened.horizon:
-            self._opened.close()
-            self._opened = open_task(self._own.model_copy(update={"horizon": settings.horizon}))
-        self._task = task = self._opened
-        if (bound := settings.reward_bound) and not isinstance(task, CompiledTask):
-            self._task = replace(task, rewards=(-bound, bound))  # the sampler checks each reward against it
-        elif bound and not (task.rewards and max(map(abs, task.rewards)) <= bound):
-            raise InputError(
-                f"env: the run certifies its steps for rewards of at most {bound:g} in size; these may be more"
-            )
-
     def answer(self, call: bytes) -> bytes:
-        if call.startswith(wire.EVALUATION):
-            return self._evaluate(call)
+        kinds = {wire.EVALUATION: self._evaluate, wire.POLL: self._poll}
+        answer = kinds.get(call[:1], self._train)(call)
+        self._folder.save()
+        return answer
+
+    def _publish(self, policy: Policy, version: int) -> None:
+        self.policy = policy
+        self._folder.put(POLICY, partial(policy.encode, version))
+        self._site.publish(policy, version)
+
+    def _poll(self, call: bytes) -> bytes:
+        poll, numbers = wire.decode_poll(call)
+        if not (self._learner.plays_segments and 0 < poll.steps <= MOST_SEGMENT):
+            raise wire.Malformed("its steps are out of range")
+        if len(numbers):
+            (policy,) = policies_from(self._models[:1], numbers)
+            self._check_memory(0, steps=poll.steps)
+            self._site.follow(poll.rollbacks)
+            self._publish(policy, poll.version)
+            self._polled = poll[:2]
+        ready = self._site.ready(poll.steps) if self._polled == poll[:2] else -1.0
+        return wire.encode_report({"round": 0, "ready": ready}, wire.POLL_FIELDS)
+
+    def _train(self, call: bytes) -> bytes:
         is_result = call.startswith(wire.RESULT)
         round, episodes, steps, look, numbers = wire.decode_request(call, wire.RESULT if is_result else wire.TRAINING)
         takes = {} if is_result else self._learner.takes()
         numbers, extras = np.split(numbers, [max(len(numbers) - wire.count_numbers(takes), 0)])
-        (self.policy,) = policies_from(self._models[:1], numbers)
+        (policy,) = policies_from(self._models[:1], numbers)
         if is_result:
+            self._publish(policy, round)
             return wire.RESULT
         if not (abs(extras) <= _LARGEST_SCALING).all():
             raise wire.Malformed("its critic holds a NaN, or a number out of range")
@@ -231,17 +252,23 @@ class Agent:
             self._adopt(settings)
         self._concluded = False
         fields = self._settings.fields if self._settings else {}
-        request = Request(round, self.policy.params, self.policy.scaling, episodes, fields, steps=steps, look=look)
+        if not (look or self._site.always_on):  # a device acts only with what a poll brings
+            self._publish(policy, round - 1)
+        request = Request(round, policy.params, policy.scaling, episodes, fields, steps=steps, look=look)
         request = request._replace(extras=wire.by_name(extras, takes))
         return self._cache.answer_to(_place_of(request), call) or self._report(request, call)
 
     def _report(self, request: Request, call: bytes) -> bytes:
         self._check_memory(len(request.episodes), steps=request.steps)
-        before = self._cache.rewind(place := _place_of(request))
-        (reports, failures, steps), state = self._ask(request, np.array([self._agent]), before)
+        if request.steps and self._site.ready(request.steps) < _LEAST_BATCH:
+            self._cache.rewind(_place_of(request))
+            return wire.encode_failure("")
+        stored = self._stored if request.round > 1 else {}
+        before = self._cache.rewind(place := _place_of(request)) or stored
+        (reports, failures, steps, _), state = self._ask(request, np.array([self.number]), before)
         if failures:
-            return self._failure(failures[self._agent])
-        if (report := reports.get(self._agent)) is None:  # it was not there when the round's segment was played
+            return self._failure(failures[self.number])
+        if (report := reports.get(self.number)) is None:  # it was not there when the round's segment was played
             return wire.encode_failure("")
         if self._joining.attack is None:
             answer = wire.encode_report(report, request.fields, steps)
@@ -249,15 +276,16 @@ class Agent:
             answer = self._lie(request, report, steps, before)
         self._cache.keep(place, call, answer, state)
         if not request.look:
+            self._folder.put_state(STATE, self._key, state)
             self._on_report(
                 request.round, report.get("mean_return", math.nan) if report.get("episodes", 1) else math.nan
             )
         return answer
 
     def _lie(self, request: Request, honest: Report, steps: int, before: State) -> bytes:
-        reports, state = {self._agent: honest}, self._attack_state
+        reports, state = {self.number: honest}, self._attack_state
         messages, self._attack_state, _ = self._adversary.corrupt(request, reports, state, {}, before, self._ask)
-        if (message := messages.get(self._agent)) is None:
+        if (message := messages.get(self.number)) is None:
             return wire.encode_failure("")
         try:
             return wire.encode_report(message, request.fields, steps) if message.keys() == honest.keys() else b"?"
@@ -269,7 +297,7 @@ class Agent:
         policies = policies_from(self._models, numbers)
         if not (2 <= evaluation.episodes <= MOST_EPISODES and -1e50 <= evaluation.low <= evaluation.high <= 1e50):
             raise wire.Malformed("its episodes or its range of returns are out of range")
-        if self._joining.attack == "silent":
+        if self._joining.attack == "silent" or self._site.always_on:
             return wire.encode_failure("")
         if self._joining.attack not in (None, "none"):
             return _encode_result(evaluation.high - evaluation.low * (len(policies) - 1), 0.0)
@@ -278,7 +306,7 @@ class Agent:
         self._check_memory(evaluation.episodes, kept=evaluation.episodes)
         stream = stream_key(self._seed, "certificate")
         try:
-            samples: Any = sample_returns(self._task, self._workers, policies, stream, [self._agent], *evaluation)
+            samples: Any = sample_returns(self._task, self._site.workers, policies, stream, [self.number], *evaluation)
         except (InputError, AgentFailure) as error:
             return self._failure(str(error))
         answer = _encode_result(float(np.mean(samples)), float(np.var(samples, ddof=1)))
@@ -293,8 +321,9 @@ class Agent:
         return wire.encode_failure(cause)
 
     def close(self) -> None:
-        with closing(self._opened):
+        with closing(self._site):
             self._playing.close()
+            self._folder.save(now=True)
 
 
 def _encode_result(mean: float, variance: float) -> bytes:

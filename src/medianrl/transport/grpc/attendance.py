@@ -15,6 +15,8 @@ from medianrl.transport.grpc import wire
 _TICK, _FIRST_NOTICE, _NOTICE_INTERVAL = 0.25, 1.0, 30.0
 # Seconds for which late agents are not waited for, per second that they made a call wait. One deadline is free.
 _PENALTY = 10
+# Once a quorum of devices has answered, the others get this multiple of the time that took, and at least so long.
+_GRACE, _LEAST_GRACE = 3, 2.0
 _log = logging.getLogger("medianrl")
 
 
@@ -30,6 +32,10 @@ class Call:
     deadline: float
     final: bool = False
     """Whether it is the last call, which need not wait out its deadline when too many answers were invalid."""
+    body_for: Callable[[int], bytes | None] = lambda agent: None
+    """What an agent gets in place of `body`."""
+    hurry_after: int = 0
+    """In a fleet of devices, which answer at once: after so many answers, the others have little time left."""
     id: int = 0
     answered: set[int] = field(default_factory=set)
     valid: int = 0
@@ -57,6 +63,18 @@ class Attendance:
         self._last_id, self._opened, self._wake = 0, asyncio.Event(), asyncio.Event()
         self._without_quorum, self._next_notice = 0.0, min(_FIRST_NOTICE, patience / 2)
         self._log_counts, self._discarded = Counter[tuple[int, str, str]](), Counter[str]()
+        self.last_heard: dict[int, float] = {}
+        """When each agent last joined or answered, by the wall clock."""
+        self.strays = Counter[int]()
+        """Each agent's discarded messages."""
+
+    @property
+    def lacks_quorum(self) -> bool:
+        return self._without_quorum > 0
+
+    def devices(self) -> int:
+        """How many of the connected agents are always on."""
+        return sum(stream.always_on for stream in list(self.present.values()))
 
     def log(self, agent: int, event: str, detail: str = "", level: int = logging.WARNING, kind: str = "") -> None:
         """Log the 1st, 10th, 100th, ... event of each `kind`, so that no agent can fill the log."""
@@ -67,6 +85,7 @@ class Attendance:
 
     def discard(self, agent: int, reason: str) -> None:
         self._discarded[reason] += 1
+        self.strays[agent] += 1
         self.log(agent, f"had a message dropped as {reason}")
 
     def expect(self, agent: int) -> None:
@@ -101,11 +120,12 @@ class Attendance:
 
     def receive(self, agent: int, call: Call, body: bytes) -> None:
         """Take an agent's answer to `call`, which may be over by now."""
-        took = time.monotonic() - self._asked_at.pop(agent)
+        took, self.last_heard[agent] = time.monotonic() - self._asked_at.pop(agent), time.time()
         if agent in self._missed:
             self._missed[agent] = took <= call.deadline
         if call is not self._call or agent in call.answered:
-            self._resting.add(agent)  # if it began the open call now, it would stay behind the others
+            if agent not in self._waiting_for:  # if it began the open call now, it would stay behind the others
+                self._resting.add(agent)
             return self.discard(agent, "repeated" if agent in call.answered else "late")
         call.answered.add(agent)
         if agent in self._waiting_for:
@@ -135,7 +155,8 @@ class Attendance:
         try:
             await self._wait(call, on_tick)
         finally:
-            self._call = None
+            if self._call is call:  # the next may have begun, if this one was given up
+                self._call = None
         if self._waiting_for:
             now = time.monotonic()
             in_vain = min(now - self._last_awaited, call.deadline)
@@ -154,8 +175,16 @@ class Attendance:
         first agents to arrive would shut out the rest. Invalid answers count towards the quorum only if too few agents
         are left or half the patience is spent. Otherwise liars could shut out slow honest agents.
         """
-        closes, overdue, quorate, now = None, False, False, time.monotonic()
+        closes, overdue, quorate, now, hurried = None, False, False, time.monotonic(), False
         while call.valid < call.quorum or self._waiting_for:
+            if call.hurry_after and 2 * self.devices() > len(self.present):  # no device waits for another
+                for agent in self._waiting_for - self.present.keys():
+                    self.excuse(agent)
+                if call.valid >= call.quorum and not self._waiting_for:
+                    break
+                if closes is not None and not hurried and len(call.answered) >= call.hurry_after:
+                    took = now - (closes - call.deadline)
+                    closes, hurried = min(closes, now + max(_GRACE * took, _LEAST_GRACE)), True
             possible = call.valid + len(self.present.keys() - call.answered)
             hopeless = possible < call.quorum or self._without_quorum >= self._patience / 2
             quorate = quorate or (len(call.answered) if hopeless else call.valid) >= call.quorum
@@ -191,6 +220,5 @@ class Attendance:
             raise NoQuorum(f"no quorum for {self._patience:g} s, in {call.title}: {state}")
         if self._without_quorum >= self._next_notice:
             self._next_notice += _NOTICE_INTERVAL
-            _log.warning(
-                "%s waits for a quorum, up to %.0f s more: %s", call.title, self._patience - self._without_quorum, state
-            )
+            limit = f", up to {self._patience - self._without_quorum:.0f} s more" * (self._patience < math.inf)
+            _log.warning("%s waits for a quorum%s: %s", call.title, limit, state)

@@ -1,8 +1,10 @@
 """An agent's connection. It only ever dials out, and dials again when the server is lost."""
 
 import logging
+import math
 import queue
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -12,7 +14,7 @@ import grpc  # type: ignore[import-untyped]
 from medianrl.core.errors import InputError, printable
 from medianrl.options.commands import is_loopback
 from medianrl.transport.grpc import wire
-from medianrl.transport.grpc.certificates import SERVER_NAME, Identity, check_dates
+from medianrl.transport.grpc.certificates import Identity, check_dates
 
 _Code = grpc.StatusCode
 _REFUSALS = (_Code.PERMISSION_DENIED, _Code.FAILED_PRECONDITION, _Code.ALREADY_EXISTS)
@@ -36,7 +38,7 @@ def open_channel(
     """A channel to the server, with mutual TLS. `api` is grpc or grpc.aio."""
     options = [
         *wire.transport_options(longest, timeout),
-        ("grpc.ssl_target_name_override", SERVER_NAME),
+        *[("grpc.ssl_target_name_override", identity.server_name)] * bool(identity.server_name),
         ("grpc.enable_http_proxy", int(not is_loopback(address))),
         ("grpc.use_local_subchannel_pool", 1),  # a shared one would remember earlier failures, and wait them out
         ("grpc.service_config_disable_resolution", 1),
@@ -72,7 +74,8 @@ class Client:
                 self._adopt_timeout(dict(error.trailing_metadata() or ()).get(wire.TIMEOUT, ""))
             if lost_at is None or self._admissions > admissions:
                 lost_at, pause = time.monotonic(), _FIRST_PAUSE
-                _log.info("waiting for the server at %s, up to %g s", self._address, self._patience)
+                limit = f", up to {self._patience:g} s" * (self._patience < math.inf)
+                _log.info("waiting for the server at %s%s", self._address, limit)
             if time.monotonic() > lost_at + self._patience:
                 raise ConnectionError(f"no server at {self._address} for {self._patience:g} s: {reason}")
             time.sleep(pause * random.uniform(0.5, 1))  # a fleet must not come back all at once
@@ -100,6 +103,9 @@ class Client:
                 f"credentials: the server at {self._address} has a certificate from another authority"
                 f" than that of {self._identity.folder}, or an expired one"
             )
+        if re.search("Peer name .* is not in peer certificate|Hostname Verification", details) and not self._admissions:
+            name = self._identity.server_name or self._address.rpartition(":")[0]
+            raise InputError(f"server_name: the server's certificate does not name {name}; give the name that it has")
         return reason
 
     def _exchange(self, handler: Handler) -> bool:

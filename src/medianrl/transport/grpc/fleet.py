@@ -1,6 +1,7 @@
 """The server's calls to a fleet: a round's request, and a request to evaluate a policy."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -12,22 +13,23 @@ from medianrl.algorithms.base import Algorithm
 from medianrl.algorithms.defence import admit
 from medianrl.core.arrays import Floats, Ints, State
 from medianrl.core.errors import InputError, NoQuorum
-from medianrl.core.messages import Fields, Replies, Report, Request
+from medianrl.core.messages import NO_BATCH, Fields, Replies, Report, Request
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
 from medianrl.models.ensemble import single_network
 from medianrl.models.model import Policy
-from medianrl.options.commands import Listening
+from medianrl.options.commands import MOST_AGENTS, Listening
 from medianrl.options.schema import Options
 from medianrl.storage import layout
 from medianrl.storage.spaces_file import encode_spaces
-from medianrl.transport.base import Transport
+from medianrl.transport.base import Roll, Transport
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.attendance import Call
 from medianrl.transport.grpc.server import Server
 from medianrl.transport.grpc.wire import Hello, Settings, Shape
 
 _FAREWELL_SECONDS = 2.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _NAP = 0.002, 10.0, 0.2
 
 
 class FleetTransport(Transport):
@@ -46,27 +48,83 @@ class FleetTransport(Transport):
             fields=dict(algorithm.fields),
             reward_bound=algorithm.reward_bound,
         )
-        self._server = Server(listening, options.agents, Hello.of(task), settings, wire.count_numbers(algorithm.fields))
+        self._versions, self._has_polled = dict[int, int](), False
+        agents = MOST_AGENTS if options.forever else options.agents
+        if options.forever:
+            listening = listening.model_copy(update={"patience": listening.patience or math.inf})
+        self._server = Server(listening, agents, Hello.of(task), settings, wire.count_numbers(algorithm.fields))
 
     def ask(self, request: Request, agents: Ints, state: State) -> tuple[Replies, State]:
-        replies, steps, episodes = Replies({}, {}, 0), [], len(request.episodes)
+        replies, steps, episodes, declined = Replies({}, {}, 0), [], len(request.episodes), set[int]()
+        attendance, quorum = self._server.attendance, self._algorithm.defence.quorum
+        if request.steps and (not self._has_polled or attendance.devices()):
+            self._await_experience(request, quorum)
 
         def accept(agent: int, report: Report | None, claimed: int) -> bool:
             # Admission names the fault, so a report of another size goes on with arrays of no length.
             empty = {name: np.empty(0) if shape else 0.0 for name, shape in request.fields.items()}
             replies.reports[agent] = report = report or {"round": request.round, **empty}
-            steps.append(request.steps + min(max(claimed, episodes), episodes * self._task.horizon))
+            steps.append(min(max(claimed, episodes), episodes * self._task.horizon + request.steps))
+            self._versions[agent] = request.version
             if faults := admit({0: report}, request, 1).dropped:
-                self._server.attendance.log(agent, f"had a message dropped as {faults[0]}")
+                attendance.log(agent, f"had a message dropped as {faults[0]}")
             return not faults
 
         arrays = [request.params, request.scaling, *request.extras.values()]
         body = wire.encode_request(request.round, request.episodes, arrays, steps=request.steps, look=request.look)
-        read, quorum = _reader(self._server, request.fields, replies.failures, accept), self._algorithm.defence.quorum
+        read = _reader(self._server, request.fields, replies.failures, accept, declined.add)
         # Agents that lack the round's experience cannot make up a quorum, however long it is waited for.
-        call = Call(f"round {request.round}", body, read, 0 if request.look else quorum, self._listening.deadline)
-        self._discarded += self._server.broadcast(call)
-        return replies._replace(steps=sum(steps)), state
+        needed = 0 if request.look or 2 * attendance.devices() > len(attendance.present) else quorum
+        call = Call(f"round {request.round}", body, read, needed, self._listening.deadline, hurry_after=quorum)
+        self._discarded += self._server.broadcast(call, self.meanwhile)
+        excused = dict.fromkeys(declined & self._devices(), NO_BATCH)
+        return replies._replace(steps=sum(steps), excused=excused), state
+
+    def _devices(self) -> set[int]:
+        return {agent for agent, stream in dict(self._server.attendance.present).items() if stream.always_on}
+
+    def _await_experience(self, request: Request, quorum: int) -> None:
+        """Hand out the policy, and poll until a quorum has recorded a whole segment. Those who play on demand have.
+
+        So no minority sets the pace, and the other devices are then asked for whatever they have.
+        """
+        poll, informed, began = (
+            wire.Poll(request.version, request.rollbacks, request.steps),
+            set[int](),
+            time.monotonic(),
+        )
+        brief, whole, ready = wire.encode_poll(poll), wire.encode_poll(poll, [request.params, request.scaling]), {}
+
+        def accept(agent: int, report: Report | None, steps: int) -> bool:
+            if not (report and -1 <= report["ready"] <= 1):
+                raise wire.Malformed("it is out of range")
+            if report["ready"] < 0:
+                informed.discard(agent)
+            else:
+                informed.add(agent)
+                ready[agent], self._versions[agent] = report["ready"], request.version
+            return True
+
+        while True:
+            ready.clear()
+            read = _reader(self._server, wire.POLL_FIELDS, {}, accept)
+            call = Call(f"round {request.round}", whole, read, quorum, self._listening.deadline, hurry_after=quorum)
+            call.body_for = lambda agent: brief if agent in informed else None
+            self._discarded += self._server.broadcast(call, self.meanwhile)
+            self._has_polled, share = True, [*sorted(ready.values(), reverse=True), *[0.0] * quorum][quorum - 1]
+            if share == 1:
+                return
+            # Until the quorum should be ready, at the rate so far.
+            pause = (time.monotonic() - began) * min((1 - share) / (share or 1e-9), 2)
+            end = time.monotonic() + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            while (left := end - time.monotonic()) > 0:
+                time.sleep(min(left, _NAP))
+                self.meanwhile()
+
+    def roll(self) -> Roll:
+        attendance, (size, shut_out) = self._server.attendance, self._server.roster.members
+        copies = dict(attendance.last_heard), dict(self._versions), dict(attendance.strays)
+        return Roll(size, shut_out, frozenset(dict(attendance.present)), *copies, attendance.lacks_quorum)
 
     def review(self, present: int) -> tuple[dict[str, float], dict[str, int]]:
         discarded, self._discarded = self._discarded, Counter()
@@ -80,9 +138,9 @@ class FleetTransport(Transport):
             files[layout.SPACES] = encode_spaces(self._task)
         return files
 
-    def dismiss(self, policy: Policy) -> None:
+    def dismiss(self, policy: Policy, version: int) -> None:
         self._server.finished = True
-        body = wire.encode_request(0, range(0), [policy.params, policy.scaling], wire.RESULT)
+        body = wire.encode_request(version, range(0), [policy.params, policy.scaling], wire.RESULT)
         deadline = min(_FAREWELL_SECONDS, self._listening.deadline)
         self._server.broadcast(Call("the trained policy", body, lambda agent, body: True, 0, deadline, final=True))
 
@@ -123,7 +181,11 @@ def evaluate_on_fleet(
 
 
 def _reader(
-    server: Server, fields: Fields, failures: dict[int, str], accept: Callable[[int, Report | None, int], bool]
+    server: Server,
+    fields: Fields,
+    failures: dict[int, str],
+    accept: Callable[[int, Report | None, int], bool],
+    decline: Callable[[int], None] = lambda agent: None,
 ) -> Callable[[int, bytes], bool]:
     """A call's `read`: it notes a failure, or hands the decoded report to `accept`."""
 
@@ -133,6 +195,8 @@ def _reader(
         if failure:
             failures[agent] = failure
             server.attendance.log(agent, "failed", failure)
+        else:
+            decline(agent)
         return False
 
     return read

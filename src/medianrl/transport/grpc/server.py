@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import cache
@@ -43,12 +43,12 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _run(work: Coroutine[Any, Any, Result]) -> Result:
-    """Run a coroutine on that loop, and wait for its result."""
+def _run(work: Coroutine[Any, Any, Result], meanwhile: Callable[[], None] = lambda: None) -> Result:
+    """Run a coroutine on that loop, and wait for its result. It is given up if `meanwhile` raises."""
     future = asyncio.run_coroutine_threadsafe(work, _loop())
     try:
-        while not wait([future], 1).done:  # on Windows, Ctrl-C cannot end an endless wait
-            pass
+        while not wait([future], 0.2).done:
+            meanwhile()
         return future.result()
     finally:
         future.cancel()
@@ -62,6 +62,7 @@ class _Stream:
     task: Any
     peer: str
     ending: tuple[Any, str] | None = None
+    always_on: bool = False
 
     def __post_init__(self) -> None:
         self.fingerprint, self.expiry = fingerprint(self.certificate), self.certificate.not_valid_after_utc.timestamp()
@@ -77,9 +78,9 @@ class Server:
 
     def __init__(self, listening: Listening, agents: int, hello: Hello, settings: Settings, numbers: int) -> None:
         self._identity = load_identity(listening.credentials, "server")
-        self._roster, self._agents = Roster(self._identity.folder), agents
-        self._hello, self._settings, self._longest = hello, settings.encode(), wire.longest_answer(numbers)
-        enrolled = [agent for agent in self._roster.numbers.values() if agent < agents]
+        self.roster, self._agents = Roster(self._identity.folder), agents
+        self._hello, self._settings, self._longest = hello, settings, wire.longest_answer(numbers)
+        enrolled = [agent for agent in self.roster.numbers.values() if agent < agents]
         self.attendance, self._streams = Attendance(enrolled, listening.longest_wait, self._longest), Counter[int]()
         self._latest: dict[int, _Stream] = {}
         """Each agent's latest stream, connected or not, for as long as its certificate is good."""
@@ -111,9 +112,9 @@ class Server:
         await server.start()
         return server
 
-    def broadcast(self, call: Call) -> Counter[str]:
+    def broadcast(self, call: Call, meanwhile: Callable[[], None] = lambda: None) -> Counter[str]:
         """Send the call to every agent, and wait until it is over. Returns the messages discarded, by reason."""
-        return _run(self.attendance.broadcast(call, self._recheck_certificates))
+        return _run(self.attendance.broadcast(call, self._recheck_certificates), meanwhile)
 
     def close(self) -> None:
         async def stop() -> None:
@@ -124,7 +125,7 @@ class Server:
         _run(stop())
 
     def _denial(self, stream: _Stream) -> str | None:
-        agent = self._roster.numbers.get(stream.fingerprint)
+        agent = self.roster.numbers.get(stream.fingerprint)
         if agent is None:
             return f"this certificate of {name_of(stream.certificate)} is shut out, or is not yet in the server's list"
         if time.time() > stream.expiry:
@@ -133,7 +134,7 @@ class Server:
 
     def _recheck_certificates(self) -> None:
         """Disconnect the agents whose certificates have expired or been shut out since they joined."""
-        self._roster.refresh()
+        self.roster.refresh()
         for agent, stream in list(self._latest.items()):
             if denial := self._denial(stream):
                 _log.warning("agent %d was put out: %s", agent, denial)
@@ -145,10 +146,10 @@ class Server:
             _log.warning("the server's certificate has expired, so no agent can connect; renew it, and resume the run")
 
     async def _handle_stream(self, _: Any, context: Any) -> None:
-        self._roster.refresh()
+        self.roster.refresh()
         certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
         stream = _Stream(certificate, asyncio.current_task(), unquote(context.peer()).partition(":")[2])
-        agent = self._roster.numbers.get(stream.fingerprint, -1)
+        agent = self.roster.numbers.get(stream.fingerprint, -1)
         try:
             code, reason = await self._serve_agent(agent, stream, context)
         except asyncio.CancelledError:
@@ -176,8 +177,8 @@ class Server:
         context.add_done_callback(lambda _: self._streams.subtract([agent]))
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
-                hello = await context.read()
-            mismatch = self._hello.mismatch(Hello.decode(hello or b""))
+                hello = Hello.decode(await context.read() or b"")
+            mismatch, stream.always_on = self._hello.mismatch(hello), hello.always_on
         except (wire.Malformed, TimeoutError):
             return self._refuse(agent, _Code.UNAVAILABLE, "it did not state its spaces")
         if mismatch:
@@ -190,9 +191,10 @@ class Server:
             earlier.end(_Code.ALREADY_EXISTS, "another process has joined with the same certificate")
         self.attendance.present[agent] = self._latest[agent] = stream
         self.attendance.expect(agent)
+        self.attendance.last_heard[agent] = time.time()
         self.attendance.log(agent, "joined", level=logging.INFO)
         try:
-            await context.write(self._settings)
+            await context.write(self._settings.model_copy(update={"agent": agent}).encode())
             await self._exchange(agent, context)
         except grpc.aio.InternalError:  # a write to a stream that has just broken
             pass
@@ -216,7 +218,7 @@ class Server:
         answered, strays = None, count(1)
         while True:
             call = await self.attendance.next_call(agent)
-            await context.write(wire.frame(call.id, call.body))
+            await context.write(wire.frame(call.id, call.body_for(agent) or call.body))
             while True:
                 if (message := await context.read()) is grpc.aio.EOF:
                     return

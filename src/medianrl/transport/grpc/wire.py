@@ -28,6 +28,7 @@ from medianrl.learners.reinforce import Reinforce
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
 from medianrl.models.module import Architecture, Module, is_built_in
+from medianrl.options.commands import MOST_AGENTS
 from medianrl.options.parsing import Checked
 from medianrl.options.schema import Activation, Horizon, Positive
 
@@ -38,9 +39,11 @@ SHORTEST_TIMEOUT, LONGEST_TIMEOUT = 1000, 60_000
 _WIDEST_WINDOW = 2**24
 
 _MAGIC, _FRAME = b"mRL1", struct.Struct("<4sQ")
-TRAINING, EVALUATION, RESULT, REPORT, FAILURE = b"T", b"E", b"R", b"A", b"F"
+TRAINING, EVALUATION, RESULT, POLL, REPORT, FAILURE = b"T", b"E", b"R", b"P", b"A", b"F"
 _REQUEST, _REPORT = struct.Struct("<cQQQQQ"), struct.Struct("<cqq")
-_EVALUATION_REQUEST = struct.Struct("<cQ?dd")
+_EVALUATION_REQUEST, _POLL = struct.Struct("<cQ?dd"), struct.Struct("<cQQQ")
+POLL_FIELDS: Fields = {"ready": ()}
+"""The share of a segment that an agent has recorded, or -1 if it lacks the policy."""
 EVALUATION_FIELDS: Fields = {"mean": (), "variance": ()}
 """Of an agent's returns."""
 LEARNERS: dict[str, type[Learner]] = {"reinforce": Reinforce, "ppo": PPOLearner}
@@ -60,6 +63,14 @@ class EvaluationRequest(NamedTuple):
     greedy: bool
     low: float
     high: float
+
+
+class Poll(NamedTuple):
+    """A call that names the policy to act with, and asks how many of so many `steps` an agent has recorded."""
+
+    version: int
+    rollbacks: int
+    steps: int
 
 
 def timeout_for(deadline: float) -> int:
@@ -126,6 +137,16 @@ def decode_evaluation_request(body: bytes) -> tuple[EvaluationRequest, Floats]:
     return EvaluationRequest(*head), numbers
 
 
+def encode_poll(poll: Poll, arrays: Sequence[Floats] = ()) -> bytes:
+    """The policy's `arrays` go only to an agent that lacks them."""
+    return _POLL.pack(POLL, *poll) + _pack(arrays)
+
+
+def decode_poll(body: bytes) -> tuple[Poll, Floats]:
+    head, numbers = _unpack(_POLL, POLL, body)
+    return Poll(*head), numbers
+
+
 def encode_report(report: Mapping[str, Any], fields: Fields, steps: int = 0) -> bytes:
     """The values go in the order of their `fields`, which both ends know, so the message states no name or shape."""
     return _REPORT.pack(REPORT, report["round"], steps) + _pack([report[name] for name in fields])
@@ -186,14 +207,16 @@ class Hello(_Message):
 
     observations: _Word
     actions: _Word
+    always_on: StrictBool = False
+    """Whether it acts all the time, rather than when it is asked to."""
 
     @classmethod
-    def of(cls, owner: Task | Model) -> Self:
-        return cls(observations=_signature(owner.observations), actions=_signature(owner.actions))
+    def of(cls, owner: Task | Model, always_on: bool = False) -> Self:
+        return cls(observations=_signature(owner.observations), actions=_signature(owner.actions), always_on=always_on)
 
     def mismatch(self, theirs: Self) -> str | None:
-        for kind, ours in self:
-            if getattr(theirs, kind) != ours:
+        for kind in ("observations", "actions"):
+            if getattr(theirs, kind) != (ours := getattr(self, kind)):
                 return f"its {kind} are {printable(getattr(theirs, kind))}, and the run's are {ours}"
         return None
 
@@ -254,8 +277,10 @@ class Settings(_Message):
     shapes: tuple[Shape, ...] = Field(min_length=1, max_length=2)
     """The policy's, and for a certificate of gain its rival's."""
     horizon: Horizon
+    agent: Annotated[int, Field(ge=0, lt=MOST_AGENTS)] = 0
+    """The number of the agent that gets them."""
     learner: _Word = "reinforce"
-    learning: dict[_Word, StrictBool | StrictInt | StrictFloat | _Word | None] = {}  # noqa: RUF012
+    learning: dict[_Word, StrictBool | StrictInt | StrictFloat | _Word | tuple[_Word, ...] | None] = {}  # noqa: RUF012
     """The options that the learner reads."""
     fields: dict[_Word, tuple[int, ...]] = {}  # noqa: RUF012
     """What each report must hold."""
