@@ -26,7 +26,9 @@ class Clock(selectors.DefaultSelector):
 def rounds(monkeypatch):
     """Gives each round's seconds and its valid agents. An agent is a function that gives the seconds for a round."""
     clock = Clock()
-    monkeypatch.setattr("medianrl.transport.grpc.attendance.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(
+        "medianrl.transport.grpc.attendance.time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
+    )
 
     async def attend(attendance, agent, seconds_for):
         attendance.present[agent] = None

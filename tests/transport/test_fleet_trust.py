@@ -268,6 +268,10 @@ def ppo_call(steps=8, look=0, value=1.0, critic=4545):
     return wire.frame(1, wire.encode_request(1, range(0), arrays, steps=steps, look=look))
 
 
+def poll(steps=8, params=(0.0,) * 14):
+    return wire.frame(1, wire.encode_poll(wire.Poll(0, 0, steps), [params, np.ones(4)]))
+
+
 def evaluation(episodes):
     return wire.frame(
         1, wire.encode_evaluation_request(wire.EvaluationRequest(episodes, False, 0, 500), [np.zeros(14), np.ones(4)])
@@ -302,6 +306,16 @@ def evaluation(episodes):
         ([settings(learner="ppo"), ppo_call(steps=0)], "out of range"),
         ([settings(learner="ppo"), ppo_call(look=1)], "out of range"),
         ([settings(learner="ppo"), ppo_call(steps=1_000_000)], "would take about"),
+        ([settings(), poll()], "out of range"),
+        ([settings(learner="ppo"), poll(0)], "out of range"),
+        ([settings(learner="ppo"), poll(2**60)], "out of range"),
+        ([settings(learner="ppo"), poll(1_000_000)], "would take about"),
+        ([settings(learner="ppo"), poll(params=[np.inf] * 14)], "holds a NaN"),
+        ([settings(learner="ppo"), poll(params=[0] * 3)], "7 numbers, not 18"),
+        ([settings(learner="ppo"), poll()[:-3]], "its kind or its length"),
+        ([settings(learner="ppo", learning={"log_info": ["a b"]})], "log_info: must be"),
+        ([settings(learner="ppo", learning={"log_info": ["a"] * 99})], "log_info"),
+        ([settings(agent=2**40)], "bad message"),
         ([settings(), evaluation(2**60)], "out of range"),
         ([settings(), evaluation(10_000_000)], "would take about"),
         ([settings(reward_bound=0.5)], "rewards of at most 0.5"),
@@ -337,9 +351,10 @@ def test_an_agent_cannot_pose_as_the_server(rig):
         rig.join(0, patience=5).result(60)
 
 
-@given(st.sampled_from([b"", b"A", b"E", b"mRL1"]), st.binary(max_size=90))
+@given(st.sampled_from([b"", b"A", b"E", b"P", b"mRL1"]), st.binary(max_size=90))
 def test_any_bytes_decode_or_are_malformed(start, rest):
-    for decode in (wire.unframe, partial(wire.decode_report, fields={"mean": ()}), wire.decode_evaluation_request):
+    report = partial(wire.decode_report, fields={"mean": ()})
+    for decode in (wire.unframe, report, wire.decode_evaluation_request, wire.decode_poll):
         try:
             assert decode(start + rest) is not None
         except wire.Malformed:

@@ -127,9 +127,9 @@ def read_agent_log(folder: Path, options: Options, least: int, most: int | None 
             first = next(groupby(_rows(path, ()), lambda row: row["round"]), (None, ()))[1]
             agents = min(len(list(first)), agents) or agents
         while last != most and len(batch := list(islice(rows, agents))) == agents:
+            if any((row["round"], int(row["agent"])) != (batch[0]["round"], agent) for agent, row in enumerate(batch)):
+                raise ValueError(f"it does not have {agents} agents in round {batch[0]['round']}")
             last = _next_round(last, int(batch[0]["round"]), options)
-            if any((int(row["round"]), int(row["agent"])) != (last, agent) for agent, row in enumerate(batch)):
-                raise ValueError(f"it does not have {agents} agents in round {last}")
             figures = np.array([[float(row[name]) for name in numbers] for row in batch], np.float32)
             words = ({agent: row[name] for agent, row in enumerate(batch) if row.get(name)} for name in HEADER[5:])
             log.append(AgentRows(figures, *words))

@@ -7,17 +7,14 @@ import logging
 import math
 import pickle
 import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import cloudpickle
 import numpy as np
-import psutil
 
 from medianrl.core.arrays import Floats
 from medianrl.core.errors import InputError, cause, refuse_unknown, require_grpc
@@ -29,26 +26,17 @@ from medianrl.envs.task import DEFAULT_HORIZON, Task
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Policy, fitting
 from medianrl.models.module import ready_to_run
-from medianrl.options.commands import Joining
 from medianrl.sampling.evaluation import check_fit
-from medianrl.sampling.recorded import Pilot, Release, Step
-from medianrl.storage.agent_folder import AgentFolder, claimed
+from medianrl.sampling.recorded import Pilot, Release
+from medianrl.storage.agent_folder import claimed
 from medianrl.storage.layout import POLICY
 from medianrl.storage.policy_file import read_policy
-from medianrl.training.join import checked_joining, connect
-from medianrl.transport.grpc.agent import Agent
-from medianrl.transport.grpc.sites import Plant
+from medianrl.training.device_learner import Line, learning
+from medianrl.training.join import checked_joining
 
 _OPTIONS = ("credentials", "server_name", "out", "policy", "torch_device", "memory", "seed", "attack")
-_EXCHANGE_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE, _CLOSING_SECONDS = 0.5, 1.0, 30.0, 3.0
+_EXCHANGE_SECONDS, _RESTART_SECONDS, _CLOSING_SECONDS = 0.5, 2.0, 3.0
 _log = logging.getLogger("medianrl")
-
-
-class _Line(NamedTuple):
-    """Of the learner's log. An error says why the device cannot learn."""
-
-    level: int
-    text: str
 
 
 class Device:
@@ -159,7 +147,7 @@ class Device:
     def _service(self) -> bytes:
         try:
             return bytes(
-                cloudpickle.dumps(partial(_learning, self._task, self._joining, self._out, self._pilot.release))
+                cloudpickle.dumps(partial(learning, self._task, self._joining, self._out, self._pilot.release))
             )
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(f"policy, attack: cannot be copied to the learner's process: {cause(error)}") from None
@@ -174,13 +162,13 @@ class Device:
                 self._learner.request("apply", (self._pilot.drain(), 0.0))
             except (WorkerError, OSError, RuntimeError) as error:
                 if not self._closed.is_set():
-                    self._hear(_Line(logging.ERROR, f"the learner failed, and will be started again: {error}"))
+                    self._hear(Line(logging.ERROR, f"the learner failed, and will be started again: {error}"))
             self._learner.close()
-            if self._closed.wait(_FIRST_PAUSE):
+            if self._closed.wait(_RESTART_SECONDS):
                 return
             self._learner = ProcessWorker(self._service())
 
-    def _hear(self, news: Release | _Line) -> None:
+    def _hear(self, news: Release | Line) -> None:
         if isinstance(news, Release):
             self._pilot.adopt(news)
             self.problem = None
@@ -201,45 +189,3 @@ class Device:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-@contextmanager
-def _learning(
-    task: Task, joining: Joining, out: Path | None, release: Release | None
-) -> Iterator[Callable[[tuple[list[Step], float]], list[Any]]]:
-    """The learner's process, as a worker's service. It gives way to the control loop."""
-    with suppress(psutil.Error):
-        psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10))
-    folder, stop = AgentFolder(out), threading.Event()
-    plant = Plant(task, folder, release)
-
-    class Forward(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            plant.tell(_Line(record.levelno, record.getMessage()))
-
-    _log.setLevel(logging.INFO)
-    _log.addHandler(Forward())
-    _log.propagate = False
-    with closing(Agent(plant, joining, folder, lambda round, mean_return: None)) as agent:
-        thread = threading.Thread(target=_stay, args=(agent, joining, stop), daemon=True)
-        thread.start()
-        try:
-            yield lambda message: plant.exchange(*message)
-        finally:
-            stop.set()
-            thread.join(1.0)
-
-
-def _stay(agent: Agent, joining: Joining, stop: threading.Event) -> None:
-    """A refusal may be lifted, and a certificate renewed. So whatever goes wrong, it tries again."""
-    pause = _FIRST_PAUSE
-    while not stop.is_set():
-        began = time.monotonic()
-        try:
-            client = connect(joining.model_copy(update={"patience": math.inf}), stop.is_set)
-            while client.run(agent):
-                agent.conclude()
-        except Exception as error:
-            _log.error("not learning: %s", error if isinstance(error, InputError) else cause(error))
-        pause = _FIRST_PAUSE if time.monotonic() > began + _LONGEST_PAUSE else min(1.5 * pause, _LONGEST_PAUSE)
-        stop.wait(pause)

@@ -34,7 +34,7 @@ class Identity(NamedTuple):
     key: bytes
     certificate: bytes
     authority: bytes
-    server_name: str | None
+    server_name: str | None = SERVER_NAME
     """What the server's certificate must name. Under a company's authority, by default the host that is dialled."""
 
 
