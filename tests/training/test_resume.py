@@ -322,5 +322,5 @@ def test_a_missing_extra_says_what_to_install(cli, monkeypatch):
 
 
 def test_an_option_that_resume_cannot_change_is_refused_with_the_reason(cli, trained):
-    status, _, errors = cli("resume", trained.options.out, "--step-size", 0.1)
-    assert (status, "step_size: a run resumes with the recipe that it began with" in errors) == (2, True)
+    status, _, errors = cli("resume", trained.options.out, "--gamma", 0.1)
+    assert (status, "gamma: a run resumes with the recipe that it began with" in errors) == (2, True)

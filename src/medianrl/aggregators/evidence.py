@@ -51,7 +51,7 @@ class Evidence(NamedTuple):
     """[agent, (score, squared excess, squared change, rounds, doubt, suspicion), test]"""
 
     @staticmethod
-    def empty(agents: int, size: int, has_momentum: bool) -> "Evidence":
+    def empty(agents: int, size: int, has_momentum: bool) -> Evidence:
         shapes = (agents, 2), (agents, min(agents, PANEL), 2, 2), (agents, 2, 2), (agents, 3), (agents, 6, TESTS)
         magnitudes, sums = np.zeros((2, agents, size), np.float32)
         return Evidence(np.zeros((agents, size * has_momentum)), magnitudes, sums, *map(np.zeros, shapes))

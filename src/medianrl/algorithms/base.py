@@ -81,7 +81,7 @@ class Algorithm(ABC):
 
     @classmethod
     @abstractmethod
-    def build(cls, options: Options, task: Task, model: Model) -> "Algorithm":
+    def build(cls, options: Options, task: Task, model: Model) -> Algorithm:
         """For the model of its `first_policy`."""
 
     @classmethod

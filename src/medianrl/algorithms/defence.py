@@ -29,7 +29,7 @@ class Admitted(NamedTuple):
     dropped: dict[int, str]
     """Why each other agent has no row."""
 
-    def only(self, chosen: Any) -> "Admitted":
+    def only(self, chosen: Any) -> Admitted:
         """The reports that the mask `chosen` marks."""
         return Admitted(self.agents[chosen], {name: rows[chosen] for name, rows in self.values.items()}, self.dropped)
 

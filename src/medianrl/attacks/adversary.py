@@ -202,5 +202,5 @@ def _as_sent(field: str, value: Any) -> Any:
     """Lists and whole numbers stand for floats."""
     try:
         return value if field == "round" else np.asarray(value).astype(np.float64, casting="same_kind", copy=False)[()]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return value

@@ -21,13 +21,13 @@ _LINES = 10
 _LONGEST_SILENCE = 30.0
 
 
-def train_with_progress(train: Callable[["Callback"], "Run"]) -> Result:
+def train_with_progress(train: Callable[[Callback], Run]) -> Result:
     """Call `train` with a callback that shows each round, and summarise the run."""
     from medianrl.training.summary import summarise
 
     show, shown = None, 0
 
-    def on_round(result: "RoundResult") -> None:
+    def on_round(result: RoundResult) -> None:
         nonlocal show, shown
         options = result.options
         unit, total, done = "round", options.rounds, result.round

@@ -151,7 +151,7 @@ def _add_run(parser: Parser) -> None:
     parser.add_trust()
 
 
-def _pop_run(arguments: dict[str, Any], model: type[Checked]) -> tuple["Run", "Saved"]:
+def _pop_run(arguments: dict[str, Any], model: type[Checked]) -> tuple[Run, Saved]:
     """Take the arguments of `_add_run` out, and load that run. The rest must be options of `model`."""
     folder, trust = arguments.pop("run"), arguments.pop("trust")
     overrides = {name: arguments.pop(name) for name in _OVERRIDES if name in arguments}
@@ -162,7 +162,7 @@ def _pop_run(arguments: dict[str, Any], model: type[Checked]) -> tuple["Run", "S
     return read_run(folder, overrides, trust)
 
 
-def _note_if_unfinished(saved: "Saved", data: dict[str, Any], text: str) -> Result:
+def _note_if_unfinished(saved: Saved, data: dict[str, Any], text: str) -> Result:
     """A command's result. If the run has not finished, it says which round the policy is from."""
     if not saved.unfinished:
         return data, text

@@ -135,7 +135,7 @@ def free_name(option: str, path: str | os.PathLike[str], overwrite: bool) -> Pat
     return target
 
 
-def write_png(path: Path, figure: "Figure") -> None:
+def write_png(path: Path, figure: Figure) -> None:
     image = io.BytesIO()
     figure.savefig(image, format="png")
     write_whole(path, image.getvalue())

@@ -8,13 +8,11 @@ from concurrent.futures import Executor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from medianrl.core.worker import Worker, WorkerError, WorkerLost
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-OnFailure = Callable[[Item, WorkerError], Result]
+type OnFailure[Item, Result] = Callable[[Item, WorkerError], Result]
 """Gives the result of an item that failed, or raises. It runs in the calling thread."""
 
 ITEMS_PER_WORKER = 8
@@ -38,7 +36,7 @@ class LocalWorker(NamedTuple):
 class _Work:
     index: int
     item: Any
-    finished: "queue.SimpleQueue[_Work]"
+    finished: queue.SimpleQueue[_Work]
     home: Worker | None = None
     """While that worker is up, no other takes this."""
     attempts: int = 0
@@ -97,11 +95,15 @@ class Pool:
         self._waiting = _Waiting()
         self._closed, self._any_started, self._warned = threading.Event(), threading.Event(), threading.Lock()
 
-    def map(self, items: Iterable[Item], on_failure: OnFailure[Item, Result], pinned: bool = False) -> Iterator[Result]:
+    def map[Item, Result](
+        self, items: Iterable[Item], on_failure: OnFailure[Item, Result], pinned: bool = False
+    ) -> Iterator[Result]:
         """The items' results, in order. `pinned` deals the items out in turn, so that each call's go the same way."""
         return (result for _, result in self._results(items, on_failure, True, pinned))
 
-    def as_completed(self, items: Iterable[Item], on_failure: OnFailure[Item, Result]) -> Iterator[tuple[int, Result]]:
+    def as_completed[Item, Result](
+        self, items: Iterable[Item], on_failure: OnFailure[Item, Result]
+    ) -> Iterator[tuple[int, Result]]:
         """Each item's index and result, as they come."""
         return self._results(items, on_failure, False, False)
 
@@ -204,7 +206,9 @@ def _start(worker: Worker) -> Exception | None:
     return None
 
 
-def shared_out(work: Callable[[Item], Result], items: Iterable[Item], pool: Executor, helpers: int) -> Iterator[Result]:
+def shared_out[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item], pool: Executor, helpers: int
+) -> Iterator[Result]:
     """A parallel `map` for short work that frees the GIL, by this thread and `helpers` of the pool's threads.
 
     Unlike in Pool, no item waits for a thread to wake, which could take as long as the work.
@@ -214,7 +218,9 @@ def shared_out(work: Callable[[Item], Result], items: Iterable[Item], pool: Exec
         yield from _share_batch(work, batch, pool, helpers)
 
 
-def _share_batch(work: Callable[[Item], Result], batch: list[Item], pool: Executor, helpers: int) -> list[Result]:
+def _share_batch[Item, Result](
+    work: Callable[[Item], Result], batch: list[Item], pool: Executor, helpers: int
+) -> list[Result]:
     waiting, results = enumerate(batch), {}
 
     def take_turns() -> None:

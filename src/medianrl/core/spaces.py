@@ -63,7 +63,7 @@ class Part:
     def within(self, observation: Any) -> Any:
         try:
             return reduce(getitem, self.path, observation)
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             raise ValueError(f"{self.name} is missing from {reprlib.repr(observation)}") from None
 
 
@@ -74,11 +74,11 @@ class Layout:
     parts: tuple[Part, ...]
 
     @staticmethod
-    def vector(size: int) -> "Layout":
+    def vector(size: int) -> Layout:
         return Layout((Part((size,)),))
 
     @staticmethod
-    def category(count: int) -> "Layout":
+    def category(count: int) -> Layout:
         return Layout((Part((), (), (count,), (0,)),))
 
     @cached_property

@@ -140,7 +140,7 @@ class ProcessWorker(Worker):
         try:
             _send(request, child.stdin)
             return bytes(pickle.load(child.stdout))
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+        except OSError, EOFError, ValueError, pickle.UnpicklingError:
             raise WorkerLost(_ending(self._reap())) from None
 
     def _spawn(self) -> subprocess.Popen[bytes]:

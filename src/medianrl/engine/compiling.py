@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from numba.core.cpu import CPUContext
 from numba.extending import overload, register_jitable
 from threadpoolctl import ThreadpoolController
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without Numba's runtime, arrays pass between functions with no reference counting; such code cannot allocate.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -37,7 +35,7 @@ def _register(function: Any) -> None:
     register_jitable(**INLINED)(function)
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call `function` at no cost. It stays a plain Python function."""
     _register(function)
     return function
@@ -48,12 +46,12 @@ def compiled_as(function: Callable[..., Any], implementation: Callable[..., Any]
     overload(function, jit_options=INLINED, strict=False)(lambda *types: implementation)
 
 
-def subroutine(function: Function) -> Function:
+def subroutine[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call `function`, whose scalar sums may be reordered."""
     return cast(Function, register_jitable(fastmath=_REORDER_SUMS, **_OPTIONS)(function))
 
 
-def kernel(function: Function, source: bytes = b"") -> Function:
+def kernel[Function: Callable[..., Any]](function: Function, source: bytes = b"") -> Function:
     """Compile `function` on its first call, to run without the GIL. `source` marks outside code that it includes."""
     # Numba names its cache files after the function and watches only the file that defines it.
     function.__qualname__ += "_" + hashlib.sha256(_compiled_sources() + source).hexdigest()[:12]

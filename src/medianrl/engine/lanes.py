@@ -8,7 +8,7 @@ float32. Comparisons give 1.0 or 0.0, which `&`, `|`, `~` and `np.where` accept.
 import operator
 from collections.abc import Callable
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
@@ -16,7 +16,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model, type_callable
 
 WIDTH = 16
-Lanes: TypeAlias = Any
+type Lanes = Any
 """Sixteen values inside a kernel; a number or a NumPy array when the same function runs as Python."""
 
 
@@ -26,7 +26,7 @@ class LaneType(types.Type):
         self.vector = ir.VectorType(element, width)
         super().__init__(name=f"Lanes[{width} x {scalar}]")
 
-    def unify(self, typing_context: Any, other: Any) -> "LaneType | None":
+    def unify(self, typing_context: Any, other: Any) -> LaneType | None:
         """Lets a variable start as a scalar, as a sum does before its loop."""
         return self if self == REALS and isinstance(other, types.Number | types.Boolean) else None
 

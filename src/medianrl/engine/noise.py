@@ -1,7 +1,7 @@
 """Counter-based random numbers: a draw is a hash of the episode's key, the step and a slot."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from medianrl.engine.compiling import compiled_as, inlined, kernel
 from medianrl.engine.lanes import Lanes, from_bits, to_bits
 from medianrl.engine.memory import load
 
-Noise: TypeAlias = Any
+type Noise = Any
 """The randomness of one step. Draws with different slots are independent; the same slot repeats its draw."""
 
 _GOLDEN = 0x9E3779B9

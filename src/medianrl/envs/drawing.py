@@ -16,7 +16,7 @@ _INK, _PALE, _ACCENT = "#222222", "#bbbbbb", "#0072B2"
 _MOST_BARS = 20
 
 
-def picture_of(stepper: "InNumPy", states: Floats) -> "Image":
+def picture_of(stepper: InNumPy, states: Floats) -> Image:
     """A picture of the first episode in `states[row, episode]`."""
     from PIL import Image, ImageDraw  # only here, since every run imports this module
 

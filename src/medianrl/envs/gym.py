@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -23,7 +23,6 @@ from medianrl.core.spaces import Box
 from medianrl.envs.gym_inspection import picture_type, read_spaces, refuse_running_statistics, time_limit
 from medianrl.envs.task import Task
 
-Result = TypeVar("Result")
 _log = logging.getLogger("medianrl")
 
 
@@ -93,7 +92,7 @@ class Instance:
             raise InputError(f"env: must make a Gymnasium environment, not {type(env).__name__}")
         self.env = env
 
-    def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    def submit[Result](self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
         if self._thread:
             return self._thread.submit(work, *arguments)
         done = Future[Result]()

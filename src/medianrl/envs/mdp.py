@@ -101,7 +101,7 @@ class TabularMDP:
     def _policy(self, params: ArrayLike) -> Floats:
         try:
             logits = np.asarray_chkfinite(params, np.float64).reshape(self.rewards.shape)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise InputError(f"params: must be {self.rewards.size} finite numbers") from None
         odds: Floats = np.exp(logits - logits.max(axis=1, keepdims=True))
         odds /= odds.sum(axis=1, keepdims=True)

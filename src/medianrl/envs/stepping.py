@@ -52,7 +52,7 @@ def _rows(array: Floats) -> tuple[Any, ...]:
 class InNumPy:
     """Runs the environment's functions in NumPy, in float64. Refuses results of a wrong shape or type."""
 
-    def __init__(self, env: "CompiledEnv", constants: Any) -> None:
+    def __init__(self, env: CompiledEnv, constants: Any) -> None:
         self.env, self.constants = env, constants
 
     def reset(self, keys: Any) -> Floats:
@@ -97,7 +97,7 @@ def _stack(name: str, values: tuple[Any, ...], count: int) -> Floats:
 class OnLanes:
     """Runs the functions compiled, in float32. They must have passed `InNumPy`, which checks sizes."""
 
-    def __init__(self, env: "CompiledEnv", constants: Any) -> None:
+    def __init__(self, env: CompiledEnv, constants: Any) -> None:
         self.env, self.constants, functions = env, constants, (env.reset, env.observe, env.step)
         self._run = _compile(*functions, env.state_size, env.actions.size, fingerprint((*functions, type(constants))))
 

@@ -74,7 +74,7 @@ class Reproduced:
         caption = f"Final return: the interquartile mean, the worst and the best of {seeds} seeds."
         return f"{caption}\n\n{_markdown(self.results())}\n{_markdown(self.departures())}"
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """The published figure: a panel per task and aggregator, with a curve per attack."""
         return _draw_panels(self.cases, next(iter(self.tasks.values())))
 
@@ -134,7 +134,7 @@ def _markdown(rows: Sequence[dict[str, Any]]) -> str:
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells)
+    return "".join(f"| {' | '.join(map(str.ljust, row, widths, strict=True))} |\n" for row in cells)
 
 
 def _departures(runs: list[Options]) -> list[tuple[str, ...]]:
@@ -175,7 +175,7 @@ def _facts(options: Options) -> dict[str, object]:
     }
 
 
-def _draw_panels(cases: Mapping[tuple[str, str, str], list[Outcome]], options: Options) -> "Figure":
+def _draw_panels(cases: Mapping[tuple[str, str, str], list[Outcome]], options: Options) -> Figure:
     from medianrl.training.figures import Figure  # Matplotlib is slow to import
 
     envs = list(dict.fromkeys(env for env, _, _ in cases))

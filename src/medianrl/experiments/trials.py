@@ -46,7 +46,7 @@ class Trial(NamedTuple):
     greedy: bool
 
     @classmethod
-    def of(cls, cell: CheckedCell, seed: int, episodes: int, greedy: bool = False, workers: int = 1) -> "Trial":
+    def of(cls, cell: CheckedCell, seed: int, episodes: int, greedy: bool = False, workers: int = 1) -> Trial:
         return cls(cell.portable.with_options(seed=seed, workers=workers), episodes, greedy)
 
 
@@ -111,9 +111,7 @@ def run_trial(trial: Trial) -> Outcome:
     return Outcome(DONE, figures, {name: run.metrics[name] for name in CURVE if last})
 
 
-def run_trials(
-    trials: Sequence[Trial], workers: int | None, ray: str | None = None
-) -> Generator[tuple[int, Outcome], None, None]:
+def run_trials(trials: Sequence[Trial], workers: int | None, ray: str | None = None) -> Generator[tuple[int, Outcome]]:
     """Each trial's index and outcome, as they come. Closing the generator stops the work.
 
     A local process that crashes fails its own trial. On Ray, the trial first starts again on other workers.

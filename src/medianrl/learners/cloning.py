@@ -24,11 +24,11 @@ class Demonstrations(NamedTuple):
     starts: Flags
     """Whether a step is its episode's first."""
 
-    def part(self, chosen: slice | Flags) -> "Demonstrations":
+    def part(self, chosen: slice | Flags) -> Demonstrations:
         return Demonstrations._make(field[chosen] for field in self)
 
     @staticmethod
-    def joined(parts: list["Demonstrations"]) -> "Demonstrations":
+    def joined(parts: list[Demonstrations]) -> Demonstrations:
         return Demonstrations._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def forward(self, policy: Policy, chosen: slice | Ints = slice(None), follows: Flags | None = None) -> Forward:

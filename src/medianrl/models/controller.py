@@ -40,7 +40,7 @@ class Controller(Model):
         except ValueError:
             return False
 
-    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> "_Actor":
+    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> _Actor:
         assert keys.shape[1] == 1
         getattr(self.function, "reset", lambda: None)()
         return _Actor(self)

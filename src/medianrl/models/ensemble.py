@@ -47,7 +47,7 @@ class Ensemble(Model):
     def pack(self, params: Floats, scaling: Floats) -> list[Policy]:
         return [Policy(self.member, own, scaling) for own in params.reshape(self.members, -1)]
 
-    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> "_Vote":
+    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> _Vote:
         return _Vote(self.member, policy.packed, keys, mode)
 
 

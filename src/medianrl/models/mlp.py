@@ -89,13 +89,13 @@ class MLP(Model):
         return params
 
     @cached_property
-    def packing(self) -> "Packing":
+    def packing(self) -> Packing:
         return Packing(self)
 
     def pack(self, params: Floats, scaling: Floats) -> Network:
         return self.packing.network(params, scaling)
 
-    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> "_Actor":
+    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> _Actor:
         return _Actor(policy.packed, keys, mode)
 
     def trace(self, policy: Policy, batch: Batch, mode: int) -> Tape:

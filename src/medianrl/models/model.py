@@ -127,7 +127,7 @@ class Model(ABC):
         """The `architecture` of its files."""
 
     @abstractmethod
-    def actor(self, policy: "Policy", keys: NDArray[np.uint32], mode: int) -> Actor:
+    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> Actor:
         """For as many episodes as `keys[2, episode]` has columns."""
 
     # A model that is only evaluated needs none of the next three.
@@ -135,11 +135,11 @@ class Model(ABC):
     def initial_params(self, rng: np.random.Generator) -> Floats:
         raise NotImplementedError
 
-    def trace(self, policy: "Policy", batch: Batch, mode: int) -> Trace:
+    def trace(self, policy: Policy, batch: Batch, mode: int) -> Trace:
         """The forward pass over a batch that `policy` played."""
         raise NotImplementedError
 
-    def forward(self, policy: "Policy", rows: Floats, history: History | None = None) -> Forward:
+    def forward(self, policy: Policy, rows: Floats, history: History | None = None) -> Forward:
         """The forward pass over observations `rows[agent, observation]`. By default each starts an episode."""
         raise NotImplementedError
 

@@ -39,7 +39,7 @@ class Architecture:
     constant: Shapes
     memory_size: int
 
-    def refuse_other(self, stated: "Architecture") -> None:
+    def refuse_other(self, stated: Architecture) -> None:
         """Name the first tensor in which this module differs from the one that a file or a server has."""
         for kind, word in (("learnt", "parameter"), ("constant", "buffer or frozen parameter")):
             own, theirs = dict(getattr(self, kind)), dict(getattr(stated, kind))
@@ -90,7 +90,7 @@ class Module(Model):
         device: str,
         hidden: tuple[int, ...] = (),
         activation: Activation = "tanh",
-    ) -> "Module":
+    ) -> Module:
         """From the option `policy`."""
         require("torch", "torch")
         from medianrl.models.pytorch import runner
@@ -113,7 +113,7 @@ class Module(Model):
         return {name: value for name, value in vars(self).items() if name != "runner"}
 
     @cached_property
-    def runner(self) -> "Runner":
+    def runner(self) -> Runner:
         if not (self.module.name or self.code.factory):
             raise InputError(
                 "policy: files hold no code, and this policy is a PyTorch module of your own;"
@@ -149,14 +149,14 @@ class Module(Model):
                 scaling[:, place] = [[means.mean()], [np.sqrt(means.var() + np.square(deviations).mean())]]
         return scaling
 
-    def pack(self, params: Floats, scaling: Floats) -> "_Packed":
+    def pack(self, params: Floats, scaling: Floats) -> _Packed:
         real, count = self.observations.is_real, self.size - self.actions.size * isinstance(self.actions, Box)
         encoding = np.where(
             real, [scaling[0], 1 / scaling[1], real * (self.clip or _LARGEST_SINGLE)], [[0], [1], [2**25]]
         )
         return _Packed(params[:count].astype(np.float32), params[count:].astype(np.float32), encoding, heads_of(self))
 
-    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> "_Actor":
+    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> _Actor:
         return _Actor(self, policy.packed, keys, mode)
 
     def forward(self, policy: Policy, rows: Floats, history: History | None = None) -> Forward:
@@ -180,13 +180,13 @@ class Module(Model):
 
         return Forward(outputs, pull_back)
 
-    def with_deviations(self, packed: "_Packed", outputs: Singles) -> Singles:
+    def with_deviations(self, packed: _Packed, outputs: Singles) -> Singles:
         """From what the module gives to the model's outputs."""
         whole = np.empty((len(outputs), outputs.shape[1] + len(packed.log_std)), np.float32)
         whole[:, : outputs.shape[1]], whole[:, outputs.shape[1] :] = outputs / self.temperature, packed.log_std
         return whole
 
-    def trace(self, policy: Policy, batch: Batch, mode: int) -> "_Trace":
+    def trace(self, policy: Policy, batch: Batch, mode: int) -> _Trace:
         return _Trace(policy, batch)
 
 

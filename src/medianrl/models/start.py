@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count, takewhile
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from medianrl.models.model import Model, Policy
 from medianrl.models.module import Module
 from medianrl.options.schema import Activation, Options
 
-Network = TypeVar("Network", MLP, Module)
 # Beyond this, scores or logits overflow float32.
 _LEAST_EXPLORATION = 1e-12
 
@@ -59,7 +58,7 @@ def from_layers(init: Any, task: Task, activations: tuple[Activation, ...] = (),
     return Policy(model, np.concatenate([tensors[name].ravel() for name in model.shapes]))
 
 
-def in_raw_units(model: Network) -> tuple[Network, State]:
+def in_raw_units[Network: (MLP, Module)](model: Network) -> tuple[Network, State]:
     """For a network whose outputs are actions as they are: its model, and any deviations to start with."""
     if not isinstance(model.actions, Box):
         return model, {}

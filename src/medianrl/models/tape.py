@@ -73,7 +73,7 @@ class Tape:
             :, first : first + count
         ]
 
-    def under(self, earlier: Network, per_step: bool) -> tuple["Tape", Floats]:
+    def under(self, earlier: Network, per_step: bool) -> tuple[Tape, Floats]:
         """Rewrite the tape as `earlier` would score the same actions, times their importance weights, and give those.
 
         A weight is that of the step's own action, or of its whole episode.
@@ -93,7 +93,9 @@ class Tape:
         with np.errstate(all="ignore"):  # the server takes no step that is not finite
             if network.heads.shape[1] == 1:
                 edges = network.heads[:-1, 0].cumsum().astype(np.intp)
-                heads = list(map(_softmax, *(np.split(array, edges, axis=1) for array in (scores, now, then))))
+                heads = list(
+                    map(_softmax, *(np.split(array, edges, axis=1) for array in (scores, now, then)), strict=True)
+                )
                 scores, log_ratios = np.hstack([head[0] for head in heads]), sum(head[1] for head in heads)
             else:
                 scores, log_ratios = _gaussian(scores, now, then)

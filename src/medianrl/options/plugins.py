@@ -10,7 +10,7 @@ from importlib import import_module, invalidate_caches
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from medianrl.core.signals import SIGNAL_EXIT_CODES
 from medianrl.options.parsing import Checked, call_keywords
 from medianrl.options.schema import Options
 
-Piece = TypeVar("Piece", bound=Checked)
 PLACEHOLDER = "<python object>"
 """What a run folder stores in place of a value that no text can stand for."""
 
@@ -79,7 +78,7 @@ def names_code(given: Any) -> bool:
     return isinstance(given, str) and bool(re.fullmatch(r"[\w.]+:[\w.]+", given)) and not Path(given).exists()
 
 
-def build_named(option: str, given: Any, known: Mapping[str, type[Piece]]) -> Any:
+def build_named[Piece: Checked](option: str, given: Any, known: Mapping[str, type[Piece]]) -> Any:
     """Build a `known` piece from `name(key=value, ...)`, or else the user's callable. A class is instantiated."""
     keywords: dict[str, Any] = {}
     if isinstance(given, str):

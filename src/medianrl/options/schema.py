@@ -194,7 +194,7 @@ class Options(Checked):
         marked._direct = frozenset(names)
         return marked
 
-    def without(self, names: Iterable[str]) -> "Options":
+    def without(self, names: Iterable[str]) -> Options:
         """As if those options had not been given."""
         return self.model_construct(**{name: getattr(self, name) for name in self.model_fields_set.difference(names)})
 

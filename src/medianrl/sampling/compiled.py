@@ -24,7 +24,7 @@ from medianrl.models.model import Batch
 from medianrl.models.passes import Network, encode
 from medianrl.models.tape import Tape, new_sheet
 from medianrl.sampling.compiled_segments import play_segments
-from medianrl.sampling.sampler import Blocks, Job, Played, Result, SegmentJob
+from medianrl.sampling.sampler import Blocks, Job, Played, SegmentJob
 
 # Work is counted in weights visited. Below about half a millisecond of it, waking threads costs more than it saves.
 _STEP_OVERHEAD, _WORTH_SHARING = 150, 5_000_000
@@ -39,7 +39,7 @@ class CompiledSampler:
         self._pool, self._per_thread = ThreadPoolExecutor(workers, "medianrl"), threading.local()
         self._episode_length: float = task.horizon
 
-    def collect(self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
+    def collect[Result](self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
         task, model = self._task, job.policy.model
         if job.observing or not isinstance(model, MLP):
             yield from (consume(self._play_from_python(job, groups)) for groups in Blocks(job.agents, job.episodes))

@@ -26,7 +26,7 @@ from medianrl.models.model import Batch
 from medianrl.sampling.gym_rollout import WAVE, Player, Wave, failed, joined
 from medianrl.sampling.gym_segments import SegmentPlayer, no_episodes
 from medianrl.sampling.gym_sharing import refuse_shared_simulator
-from medianrl.sampling.sampler import Blocks, Job, Played, Result, SegmentJob, Segments
+from medianrl.sampling.sampler import Blocks, Job, Played, SegmentJob, Segments
 
 
 class _Share(NamedTuple):
@@ -61,7 +61,7 @@ class GymSampler:
         # A stored run and a fleet's server state the default like any other horizon.
         self._tell_of_cut = task.horizon == DEFAULT_HORIZON
 
-    def collect(self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
+    def collect[Result](self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
         self._check_sharing(len(job.episodes) > 1 or self._task.is_vector or min(self._workers, len(job.agents)) > 1)
         blocks = Blocks(job.agents, job.episodes)
         shares = (_Share(job, *share) for groups in blocks for share in self._shares(groups))

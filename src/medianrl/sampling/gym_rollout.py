@@ -102,7 +102,7 @@ class Instances:
                     raise TypeError
                 else:
                     terminations[lane] = terminated
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 _read_step(self._task, result, ())
                 raise
         return going

@@ -6,7 +6,7 @@ A block is the groups that one worker plays together. Blocks affect only speed.
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,8 +21,6 @@ MOST_REPLAYED = 10_000
 # A block's tape should still be in the processor's cache when the backward pass reads it.
 _BLOCK_BYTES = 3_000_000
 _FEWEST_LANES, _MOST_LANES = 32, 4096
-
-Result = TypeVar("Result")
 
 
 class Job(NamedTuple):
@@ -77,7 +75,7 @@ class Segments(NamedTuple):
     """The model's memory before each step, and after it."""
 
     @staticmethod
-    def empty(task: Task, model: Model, agents: int, steps: int, mask_size: int = 0) -> "Segments":
+    def empty(task: Task, model: Model, agents: int, steps: int, mask_size: int = 0) -> Segments:
         seen, following = np.zeros((2, agents, steps, task.observations.size), task.row_type)
         (rewards, returns), flags = np.zeros((2, agents, steps)), np.zeros((2, agents, steps), bool)
         drawn, masks = (
@@ -108,7 +106,7 @@ def numbers_in(info: Any, keys: tuple[str, ...]) -> list[float]:
 
 
 class Sampler(Protocol):
-    def collect(self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
+    def collect[Result](self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
         """Play the job, and give what `consume` makes of each batch, in order. Only a few are in memory at a time.
 
         `consume` may run on another thread, and must copy any recorded steps that it wants to keep.

@@ -83,7 +83,7 @@ class AgentLog:
         kept = (rounds - self.skipped) * self._agents
         del self._figures[self._width * kept :], self._codes[2 * kept :]
 
-    def recast(self, agents: int, skipped: int) -> "AgentLog":
+    def recast(self, agents: int, skipped: int) -> AgentLog:
         """A copy with more agents, or without the early rounds."""
         log, first = AgentLog(agents, self._keys, skipped), skipped - self.skipped
         figures = np.array(self._figures, np.float32).reshape(-1, self._agents, self._width)

@@ -35,7 +35,7 @@ class Progress(NamedTuple):
     tally: Tally
 
     @staticmethod
-    def start(server: ServerState) -> "Progress":
+    def start(server: ServerState) -> Progress:
         return Progress(server, {}, {}, Tally(0, 0, 0.0, {}))
 
     @property

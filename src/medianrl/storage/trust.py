@@ -40,7 +40,7 @@ class Untrusted:
     names: frozenset[str] = frozenset()
 
     @staticmethod
-    def of(file: Path, changes: Mapping[str, Any], trust: bool) -> "Untrusted":
+    def of(file: Path, changes: Mapping[str, Any], trust: bool) -> Untrusted:
         names = () if trust is True else (name for name in read_toml(file) if changes.get(name) is None)
         return Untrusted(file.parent.resolve(), frozenset(names))
 

@@ -21,12 +21,12 @@ class Panel:
     """Each honest report may exceed the truth with this probability."""
 
     @staticmethod
-    def of_rank(agents: int, faulty: int, delta: float, rank: int) -> "Panel":
+    def of_rank(agents: int, faulty: int, delta: float, rank: int) -> Panel:
         """The panel for one rank. Its bound is wrong only if `rank - faulty` honest reports exceed the truth."""
         return Panel(rank, failure_rate(agents - faulty, rank - faulty - 1, delta))
 
     @staticmethod
-    def choose(agents: int, faulty: int, delta: float) -> "Panel":
+    def choose(agents: int, faulty: int, delta: float) -> Panel:
         """The panel whose bound should be highest, if the honest means are normal.
 
         A later rank lets each agent report a bolder bound, but then takes a lower one of those reports.

@@ -67,7 +67,7 @@ class Claim:
     asked: Certification
 
     @staticmethod
-    def of(policy: Policy, options: Options, asked: Certification) -> "Claim":
+    def of(policy: Policy, options: Options, asked: Certification) -> Claim:
         agents, tolerate = _evaluators(options, asked)
         return Claim(
             (policy,) if asked.against is None else (policy, _rival(asked.against, policy)), agents, tolerate, asked

@@ -74,7 +74,7 @@ def join(
     return replace(latest, agent=agent.number, policy=agent.policy, finished=finished)
 
 
-def checked_joining(address: str, options: Mapping[str, Any]) -> tuple[Joining, "Identity"]:
+def checked_joining(address: str, options: Mapping[str, Any]) -> tuple[Joining, Identity]:
     """Mistakes show before any server is found."""
     from medianrl.transport.grpc.certificates import load_identity
 
@@ -86,7 +86,7 @@ def checked_joining(address: str, options: Mapping[str, Any]) -> tuple[Joining, 
     return joining.model_copy(update={"attack": attack, "credentials": identity.folder}), identity
 
 
-def connect(joining: Joining, stopping: Callable[[], bool]) -> "Client":
+def connect(joining: Joining, stopping: Callable[[], bool]) -> Client:
     from medianrl.transport.grpc.certificates import load_identity
     from medianrl.transport.grpc.client import Client
 

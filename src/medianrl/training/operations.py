@@ -51,7 +51,7 @@ class Status:
         rows = [["agent", "last contact", "return", "version", "reports", "dropped", *keys, "verdict"]]
         rows += [list(map(printable, _row(own, keys))) for own in server.agents]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in rows]
+        table = ["  ".join([*map(str.rjust, row[:-1], widths[:-1], strict=True), row[-1]]).rstrip() for row in rows]
         return "\n".join([*lines, "", *table] if server.agents else lines[:1])
 
 

@@ -35,7 +35,7 @@ MOST_FRAMES, LONGEST_SIDE, MOST_SECONDS = 300, 480, 60
 _TICKS, _FEWEST_TICKS, _LAST_TICKS = 100, 2, 50
 
 
-def render_episode(run: "Run", file: str | os.PathLike[str], options: Mapping[str, Any]) -> float:
+def render_episode(run: Run, file: str | os.PathLike[str], options: Mapping[str, Any]) -> float:
     """Write a GIF of the episode that `evaluate` plays first, and return that episode's return."""
     asked, policy = Rendering.check(options), run.policy
     target, own_options = free_name("gif", file, asked.overwrite).absolute(), run.options_of(asked.agent)

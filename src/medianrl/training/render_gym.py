@@ -28,7 +28,7 @@ def with_render_mode(options: Options, source: Any) -> Options:
 def _takes_render_mode(factory: Any) -> bool:
     try:
         inspect.signature(factory).bind_partial(render_mode=_MODE)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return True
 

@@ -85,7 +85,7 @@ class Run:
         return self.options.model_copy(update={"agents": 1, "agent_env_args": own})
 
     @exit_on_sigterm()
-    def certify(self, **options: Any) -> "Certificate":
+    def certify(self, **options: Any) -> Certificate:
         """A lower bound on the mean return that lying evaluators cannot raise. docs/guarantees.md has the options.
 
         With `credentials` or another of a server's options, the evaluators are the agents that join.
@@ -114,13 +114,13 @@ class Run:
         self._untrusted.check_playing(self.options)
         return render_episode(self, file, options)
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """The learning curve. For a certified run, also the guarantee."""
         from medianrl.training.figures import learning_curve
 
         return learning_curve(self.options, self.metrics)
 
-    def plot_agents(self) -> "Figure":
+    def plot_agents(self) -> Figure:
         """Each agent's distance from the aggregate, round by round."""
         from medianrl.training.figures import agent_picture
 
@@ -151,7 +151,7 @@ def read_run(folder: str | os.PathLike[str], changes: Mapping[str, Any], trust: 
     return Run(options, policy, metrics.columns(), manifest.dropped, manifest.stopped, log, untrusted), saved
 
 
-def certify(run: Run | str | os.PathLike[str], *, trust: bool = False, **options: Any) -> "Certificate":
+def certify(run: Run | str | os.PathLike[str], *, trust: bool = False, **options: Any) -> Certificate:
     """`Run.certify`, for a run or its folder."""
     if not isinstance(run, Run | str | os.PathLike):
         raise InputError(f"run: must be a run or its folder, which name the environment, not {type(run).__name__}")

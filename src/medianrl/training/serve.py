@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with, foreign_options
 from medianrl.core.errors import InputError, NoQuorum, refuse_unknown, require_grpc
@@ -41,7 +41,6 @@ from medianrl.transport.base import Transport
 from medianrl.transport.grpc.enrolment import read_roster
 from medianrl.transport.grpc.wire import EvaluationRequest, Hello
 
-Asked = TypeVar("Asked", bound=Listening)
 _log = logging.getLogger("medianrl")
 
 
@@ -139,7 +138,7 @@ def stored_task(options: Options) -> Task | None:
     return None
 
 
-def stored_listening(folder: Path | None, model: type[Asked], changes: Mapping[str, Any]) -> Asked:
+def stored_listening[Asked: Listening](folder: Path | None, model: type[Asked], changes: Mapping[str, Any]) -> Asked:
     """As the run in `folder` was served, if it was, but for the `changes`."""
     stored = {}
     if folder and (path := folder.expanduser() / layout.FLEET).exists():

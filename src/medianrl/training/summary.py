@@ -95,7 +95,7 @@ def describe(options: Options) -> str:
     return f"{label(options.env)}, {rule}, {agents}"
 
 
-def summarise(run: "Run") -> tuple[dict[str, Any], str]:
+def summarise(run: Run) -> tuple[dict[str, Any], str]:
     """The closing summary of a run that has done a round, as data and as text."""
     metrics, suspects = run.metrics, run.agents.suspects()
     last = {name: column[-1].item() for name, column in metrics.items()}
@@ -145,7 +145,7 @@ def summarise(run: "Run") -> tuple[dict[str, Any], str]:
     )
 
 
-def _guarantee(run: "Run", last: dict[str, Any]) -> list[str]:
+def _guarantee(run: Run, last: dict[str, Any]) -> list[str]:
     options, gains, claims = run.options, run.metrics["guaranteed_gain"], []
     if steps := int((gains > 0).sum()):
         claims.append(

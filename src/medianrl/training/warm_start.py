@@ -47,7 +47,9 @@ def starting_policy(options: Options, task: Task) -> Policy:
     asked = {name: value for name in had if (value := options.given(name)) not in (None, had[name])}
     if not asked or (is_own and not is_built_in(options.policy)):
         return policy
-    is_wider = len(options.hidden) == len(model.hidden) and all(map(int.__ge__, options.hidden, model.hidden))
+    is_wider = len(options.hidden) == len(model.hidden) and all(
+        map(int.__ge__, options.hidden, model.hidden, strict=True)
+    )
     if isinstance(model, MLP) and asked.keys() == {"hidden"} and is_wider:
         return widened(policy, options.hidden, generator(options.seed, "new units"))
     return from_controller(policy, options if "policy" in asked else options.with_defaults(**had), task)

@@ -25,7 +25,7 @@ class PortableOptions(NamedTuple):
     registered: dict[str, Any]
     """Gymnasium environments that a fresh process would not know."""
 
-    def with_options(self, **changes: Any) -> "PortableOptions":
+    def with_options(self, **changes: Any) -> PortableOptions:
         return self._replace(options=self.options.model_copy(update=changes))
 
     def restore(self) -> Options:

@@ -112,14 +112,14 @@ class _Shared(NamedTuple):
         return isinstance(other, _Shared) and self.key == other.key
 
 
-def runner_for(model: Module) -> "Runner":
+def runner_for(model: Module) -> Runner:
     """A worker gets a new copy of the model with each job, and must not build its network each time."""
     key = model.module, model.observations, model.hidden, model.code.device, model.code.key
     return _runner_for(_Shared(key, model))
 
 
 @lru_cache(maxsize=8)
-def _runner_for(shared: _Shared) -> "Runner":
+def _runner_for(shared: _Shared) -> Runner:
     return Runner(shared.model)
 
 

@@ -289,7 +289,7 @@ class Agent:
             return wire.encode_failure("")
         try:
             return wire.encode_report(message, request.fields, steps) if message.keys() == honest.keys() else b"?"
-        except (TypeError, ValueError, struct.error):  # the wire has no place for it, so it arrives malformed
+        except TypeError, ValueError, struct.error:  # the wire has no place for it, so it arrives malformed
             return b"?"
 
     def _evaluate(self, call: bytes) -> bytes:

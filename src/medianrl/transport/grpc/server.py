@@ -11,7 +11,7 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote
 
 import grpc  # type: ignore[import-untyped]
@@ -25,7 +25,6 @@ from medianrl.transport.grpc.certificates import fingerprint, load_identity, nam
 from medianrl.transport.grpc.enrolment import Roster
 from medianrl.transport.grpc.wire import Hello, Settings
 
-Result = TypeVar("Result")
 _Code = grpc.StatusCode
 _MOST_STREAMS, _HELLO_SECONDS, _GRACE_SECONDS = 8, 30, 1.0
 _SLACK_BYTES = 65_536  # an answer that is too long by less is dropped; by more, gRPC ends the stream unread
@@ -43,7 +42,7 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _run(work: Coroutine[Any, Any, Result], meanwhile: Callable[[], None] = lambda: None) -> Result:
+def _run[Result](work: Coroutine[Any, Any, Result], meanwhile: Callable[[], None] = lambda: None) -> Result:
     """Run a coroutine on that loop, and wait for its result. It is given up if `meanwhile` raises."""
     future = asyncio.run_coroutine_threadsafe(work, _loop())
     try:
@@ -179,7 +178,7 @@ class Server:
             async with asyncio.timeout(_HELLO_SECONDS):
                 hello = Hello.decode(await context.read() or b"")
             mismatch, stream.always_on = self._hello.mismatch(hello), hello.always_on
-        except (wire.Malformed, TimeoutError):
+        except wire.Malformed, TimeoutError:
             return self._refuse(agent, _Code.UNAVAILABLE, "it did not state its spaces")
         if mismatch:
             return self._refuse(agent, _Code.FAILED_PRECONDITION, mismatch, kind="spaces")
