@@ -79,7 +79,8 @@ def test_weekends_become_noise():
 def test_it_saves_a_warm_start_from_far_too_large_steps(tmp_path, caplog):
     options = {"init": medianrl.train(rounds=15), "step_size": 2.0, "max_kl": 0, "schedule": "constant", "rounds": 40}
     guarded, bare = medianrl.train(**options), medianrl.train(**options, guard=False)
-    assert np.median(bare.metrics["return"]) < 50 < 150 < np.median(guarded.metrics["return"])
+    assert bare.metrics["return"][1:5].max() < 50 < 300 < guarded.metrics["return"][1:5].max()
+    assert guarded.evaluate().mean() > 400
     assert "back to version 0, at 0.5 of the step size" in caplog.text
     medianrl.train(**options, out=tmp_path, callback=lambda result: result.metrics["rollback"] == 1)
     np.testing.assert_array_equal(medianrl.resume(tmp_path).params, guarded.params)

@@ -5,8 +5,8 @@ from functools import partial
 from itertools import count
 
 import cloudpickle
-import psutil
 import pytest
+from processes import children
 
 from medianrl.core import pool as pools
 from medianrl.core.errors import InputError
@@ -114,7 +114,7 @@ def test_a_crash_or_an_error_fails_only_its_own_item(tmp_path):
     assert (crash, error) == ("its process ended with status 7", "ZeroDivisionError: division by zero")
     assert unsent.startswith("TypeError: cannot pickle")
     assert (first != last, [file.name for file in tmp_path.iterdir()]) == (True, [str(last)])
-    assert not psutil.Process().children()
+    assert not children()
 
 
 def test_bad_input_keeps_its_message():

@@ -18,6 +18,11 @@ from medianrl.storage.options_file import gather_options
 from medianrl.training.plan import make_plan
 
 
+@pytest.fixture
+def few_updates(monkeypatch):
+    monkeypatch.setattr("medianrl.training.cloning._UPDATES", (60, 60, 150))
+
+
 def first_policy(**options):
     with make_plan(gather_options(None, options)) as plan:
         return plan.policy
@@ -147,7 +152,7 @@ def test_a_clone_scores_like_its_controller():
 
 
 @pytest.mark.slow
-def test_a_controller_with_state_is_cloned_into_a_policy_with_memory():
+def test_a_controller_with_state_is_cloned_into_a_policy_with_memory(few_updates):
     class Recalling:
         def reset(self):
             self.sign = 0
@@ -220,7 +225,7 @@ def test_a_wider_policy_acts_exactly_as_before_and_its_new_units_learn(env):
 
 
 @pytest.mark.slow
-def test_a_policy_grows_into_another_kind_of_network():
+def test_a_policy_grows_into_another_kind_of_network(few_updates):
     before = first_policy(init=[(np.array([[0, 0], [0, 0], [0, 9], [0, 3]]), None)])
     run = medianrl.train(init=before, policy=small, horizon=50, rounds=1, episodes=4)
     assert "module.1.weight" in run.policy.model.shapes

@@ -14,6 +14,7 @@ from gym_envs import TINY, Counting, Recording, Traced, reports, traces, wait_un
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from playing import outputs
+from processes import children
 from scipy import special, stats
 
 import medianrl
@@ -225,7 +226,7 @@ def test_when_every_agent_fails_the_run_is_saved_and_ends(cli, rounds, played):
     run = medianrl.load_run("run")
     assert (status, run.stopped, len(run.metrics["round"])) == (1, "error", played)
     assert "medianrl: every agent failed" in err
-    assert not psutil.Process().children()
+    assert not children()
 
 
 SHARED = Counting()
@@ -331,7 +332,7 @@ def test_worker_processes_take_part_and_change_no_bit(tmp_path):
     assert (two.params.tobytes(), two.policy.scaling.tobytes()) == (one.params.tobytes(), one.policy.scaling.tobytes())
     np.testing.assert_equal(two.metrics | {"seconds": 0}, one.metrics | {"seconds": 0})
     assert traces(tmp_path, "made") == traces(tmp_path, "closed")
-    assert (psutil.Process().children(), threading.active_count()) == ([], threads)
+    assert (children(), threading.active_count()) == ([], threads)
 
 
 @pytest.mark.slow
@@ -340,7 +341,7 @@ def test_a_crashing_worker_costs_one_report(tmp_path):
     run = medianrl.train(env=Traced, env_args=arguments, agents=3, episodes=2, rounds=2, workers=2)
     assert run.metrics["reports"].tolist() == [2, 3]
     assert "failed: its process ended with status 7" in run.agents.dropped[0]
-    assert not psutil.Process().children()
+    assert not children()
 
 
 def test_an_environment_that_cannot_be_pickled_stays_in_this_process(caplog):
@@ -355,7 +356,7 @@ def test_twenty_runs_leave_nothing_behind():
     for _ in range(20):
         run = medianrl.train(env=Counting, **TINY | {"workers": 2})
     process = psutil.Process()
-    assert (threading.active_count(), process.num_fds(), process.children()) == (threads, files, [])
+    assert (threading.active_count(), process.num_fds(), children()) == (threads, files, [])
     assert pickle.loads(pickle.dumps(run)).evaluate(2).tolist() == [3, 3]
 
 

@@ -167,7 +167,7 @@ def test_memory_and_threads_stay_flat(tmp_path, monkeypatch):
     def measure(result):
         if result.round % 500 == 0:
             gc.collect()
-            sys._clear_type_cache()
+            sys._clear_internal_caches()
             held.append(tracemalloc.get_traced_memory()[0])
 
     peak(rounds=1500, callback=measure)

@@ -325,7 +325,8 @@ def evaluation(episodes):
 def test_a_server_cannot_make_an_agent_run_code_or_allocate(rig, monkeypatch, messages, reason):
     (rig.root / "planted.py").write_text("def make(): pass")
     monkeypatch.syspath_prepend(rig.root)
-    medianrl.join  # noqa: B018  (imported before memory is traced)
+    with scripted_server(rig, [settings(), call()]):  # loads everything before memory is traced
+        rig.join(0).result(60)
     tracemalloc.start()
     try:
         with scripted_server(rig, messages), pytest.raises(InputError, match=reason):

@@ -30,6 +30,8 @@ LEARNERS = {
     "anchored corrections": {"algorithm": "fedpg-br"},
     "recursive corrections": PENDULUM | {"algorithm": "byzpg"},
 }
+# Its actors take seconds to start, and these ship nothing that the other rows do not.
+NOTHING_NEW_FOR_RAY = ("plain", "segments", "masks", "a budget of steps", "memory")
 RAY = [
     pytest.mark.slow,
     pytest.mark.xdist_group("ray"),
@@ -68,9 +70,14 @@ def test_every_algorithm_is_in_the_matrix():
     assert set(map(algorithm_of, LEARNERS.values())) == set(ALGORITHMS.values())
 
 
-@pytest.mark.parametrize("learner", LEARNERS)
 @pytest.mark.parametrize(
-    "transport", [pytest.param("workers", marks=pytest.mark.slow), pytest.param("ray", marks=RAY), "grpc"]
+    ("transport", "learner"),
+    [
+        pytest.param(transport, learner, marks=marks)
+        for transport, marks in {"workers": pytest.mark.slow, "ray": RAY, "grpc": ()}.items()
+        for learner in LEARNERS
+        if transport != "ray" or learner not in NOTHING_NEW_FOR_RAY
+    ],
 )
 def test_the_same_seed_gives_the_same_bits(request, transport, learner):
     train, options = request.getfixturevalue(transport), SMALL | LEARNERS[learner] | {"seed": 7}

@@ -15,7 +15,7 @@ from medianrl.algorithms.defence import Admitted, middle
 from medianrl.core.arrays import Floats, State, join_states, state_of
 
 # A clear fall is this many deviations of an agent's returns, and at least this share of its return.
-_DEVIATIONS, _LEAST_FALL = 3.5, 0.1
+_DEVIATIONS, _LEAST_FALL, _DOUBT, _WIDENING = 3.5, 0.1, 15, 0.8
 # An agent that lacks less than this share of a clear fall is doing well.
 _WELL = 0.6
 # Where liars need only one honest agent beside them, its fall must be this deep. Chance would too often oblige them.
@@ -134,15 +134,16 @@ def _add_returns(past: State, reports: Admitted) -> Floats:
     agents, returns = reports.agents[is_new], reports.returns[is_new].clip(-1e100, 1e100)
     own = {name: column[agents] for name, column in past.items()}
     past["recent"][agents] = np.where(own["seen"], (returns + own["last"]) / 2, returns)
-    margin = _margins(past)
+    margin, doubt = _margins(past)
     shortfall = (past["best"] - past["recent"]) / margin
 
     # A change counts as noise only one return later, so that the first half of a fall cannot excuse the second.
-    bound, changes = 2 * margin[agents] ** 2, own["changes"] + ~np.isnan(own["change"])
-    is_odd = (own["change"] > bound) & (bound > 0) & (changes > 1)
-    rate = np.where(is_odd, _NOISE_RATE, np.maximum(1 / changes, _NOISE_RATE))
-    past["noise"][agents] = _blend(own["noise"], np.where(is_odd, bound, own["change"]), rate)
-    past["changes"][agents], past["change"][agents] = changes, (returns - own["last"]) ** 2 / 2
+    past["changes"][agents] = changes = own["changes"] + ~np.isnan(own["change"])
+    past["noise"][agents] = _blend(own["noise"], own["change"], np.maximum(1 / changes, _NOISE_RATE))
+    # A jump widens the margin by a fixed factor. So the guard learns to bear a weekly dip, but only slowly.
+    change, jump = (returns - own["last"]) ** 2 / 2, margin[agents] ** 2
+    bounded = jump / (_DEVIATIONS * doubt) ** 2 * (1 + _WIDENING * np.minimum(changes + 1, 1 / _NOISE_RATE))
+    past["change"][agents] = np.where((change > jump) & (jump > 0), bounded, change)
 
     for name in ("age", "seen", "proof"):
         own[name] = past[name][agents] = own[name] + 1
@@ -153,16 +154,20 @@ def _add_returns(past: State, reports: Admitted) -> Floats:
     return np.asarray(shortfall)
 
 
-def _margins(past: State) -> Any:
-    """A young estimate of the noise is doubted. Before there is any, the differences between agents stand in for it."""
+def _margins(past: State) -> tuple[Any, float]:
+    """Each agent's clear fall, and the factor by which it is wider because the noise rests on few returns.
+
+    Before any noise is known, the differences between agents stand in for it.
+    """
     noise = np.where(np.isnan(past["noise"]), past["change"], past["noise"])
     if len(known := noise[~np.isnan(noise)]):
-        usual = middle(known)
+        usual, samples = middle(known), past["changes"].sum() + len(known)
     else:
         known = past["last"][~np.isnan(past["last"])]
         usual = 2 * middle((known - middle(known)) ** 2) if len(known) > 2 else math.inf
-    deviation = np.sqrt(np.fmax(noise, usual)) * (1 + 1 / (past["changes"] + 1))
-    return np.maximum(_DEVIATIONS * deviation, _LEAST_FALL * abs(past["best"]))
+        samples = max(len(known) - 1, 1)
+    doubt = 1 + _DOUBT / samples
+    return np.maximum(_DEVIATIONS * doubt * np.sqrt(np.fmax(noise, usual)), _LEAST_FALL * abs(past["best"])), doubt
 
 
 def _blend(old: Floats, new: Floats, rate: Any) -> Floats:

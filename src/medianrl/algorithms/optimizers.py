@@ -174,7 +174,9 @@ class Soap:
             _, square, _, left_axes, _, right_axes = matrices[6 * index : 6 * index + 6]
             scale = np.sqrt(square + (_SOAP_DAMPING * square.mean() + 1e-16))
             turned = _turned(rows[:, own].reshape(-1, *shape), left_axes.T, right_axes)
-            whitened[:, own] = _turned(turned / scale, left_axes, right_axes.T).reshape(len(rows), -1)
+            whitened[:, own] = _turned(
+                (turned / scale).astype(np.float32, copy=False), left_axes, right_axes.T
+            ).reshape(len(rows), -1)
         return whitened
 
 

@@ -77,6 +77,7 @@ class _HashingPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return tuple, ([value.py_func, value.targetoptions],)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:  # so has a script's class
+            reduced[2][0].pop("__firstlineno__", None)
             return reduced[0], reduced[1][:-2], *reduced[2:]
         return reduced
 
