@@ -75,7 +75,11 @@ def drill(root, rounds, period, seed):
             words = "--device", root, address, agent, "--period", period
             return processes.enter_context(python(__file__, *words, log=sys.stderr))
 
-        server, devices = processes.enter_context(command(*serve, log=log)), list(map(device, range(LATE)))
+        devices = []
+        for agent in range(LATE):  # one by one, since here they share two cores
+            devices.append(device(agent))
+            wait_until((root / f"steps-{agent}").exists)
+        server = processes.enter_context(command(*serve, log=log))
         wait_until((folder / "run.json").exists)
         for kill in range(1, 6):
             reach((kill - 0.5) / 6)
@@ -113,7 +117,11 @@ def main():
         print(*(line for line in (root / "server.log").read_text().splitlines() if "back to" in line), sep="\n")
     seconds, missed = steps[~np.isnan(steps[:, 2]), 0], int((steps[:, 1] > 1).sum())
     print(f"{len(steps):,} control steps, {missed} missed; the latest came after {steps[:, 1].max():.2f} periods")
-    print("act in ms: median {:.3f}, 99th percentile {:.3f}".format(*1000 * np.quantile(seconds, [0.5, 0.99])))
+    print(
+        "act in ms: median {:.3f}, 99th percentile {:.3f}, most {:.1f}".format(
+            *1e3 * np.quantile(seconds, [0.5, 0.99, 1])
+        )
+    )
     lasted = int(run.metrics["rollback"][spoilt - 1 :].argmax()) + 1
     print(f"the bad policy of round {spoilt} was played for {lasted} rounds")
     first, last = (np.nanmean(part) for part in (run.metrics["return"][:5], run.metrics["return"][-20:]))

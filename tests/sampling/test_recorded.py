@@ -53,7 +53,8 @@ def test_a_gap_costs_its_own_steps_and_ends_no_episode():
     [(4, False, 14), (DEFAULT_HORIZON, False, 3.5 * DEFAULT_HORIZON), (50, False, np.nan), (4, True, np.nan)],
 )
 def test_a_plant_that_never_resets_has_a_return_per_horizon(horizon, has_episodes, expected):
-    played = recorded([1, 2, 3, 4], capacity=2).take(9, 0, horizon, {"has_episodes": np.array([has_episodes])})
+    played = recorded([1, 2, 3, 4], capacity=2).take(9, 0, horizon, {"has_episodes": [has_episodes], "level": [1.5]})
+    assert played.segments.rewards[0].tolist() == ([3, 4] if np.isnan(expected) else [0.5, 1.5])
     np.testing.assert_array_equal(played.segments.returns[0], [np.nan, expected])
 
 

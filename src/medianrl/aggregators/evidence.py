@@ -25,7 +25,7 @@ _DEVIATIONS, _WARM_UP = 4.0, 3.0
 # Smaller differences do no harm, however certain they are: in a cosine, and in the logs of a length and of a drift.
 _LEAST_ECHO, _LEAST_LENGTH, _LEAST_DRIFT = 0.1, 0.2, 0.4
 # An agent opposes the others if it lacks this share of their agreement, and fails if it lacks this share of their gain.
-_LEAST_OPPOSITION, _LEAST_FAILURE = 0.75, 0.7
+_LEAST_OPPOSITION, _LEAST_FAILURE, _LEAST_NAMED_OPPOSITION = 0.75, 0.7, 0.1
 _TOUCHED, _LOG_OF_OVERFLOW = 1e-20, 1e3
 _SCORE, _EXCESS, _CHANGE, ROUNDS, DOUBT, SUSPICION = range(6)
 
@@ -256,8 +256,9 @@ def _compare(
         if not math.isnan(news[agent] + excess):
             deviations = _DEVIATIONS * (1 + _WARM_UP / own[ROUNDS])
             own[DOUBT] = excess / (deviations * math.sqrt(variance)) if excess > least and own[ROUNDS] > 1 else 0.0
-            # A site that differs has other lengths, and drifts. That may cost it its say for a while, but not its name.
-            grave = own[DOUBT] * (excess > 2 * least or not LONG <= test <= PEAKING) * (own[ROUNDS] > _WARM_UP + 1)
+            # A site that differs has other lengths, drifts, and opposes a little. That may cost its say, not its name.
+            bearable = 2 * least if LONG <= test <= PEAKING else _LEAST_NAMED_OPPOSITION * (test < ECHOING)
+            grave = own[DOUBT] * (excess > bearable) * (own[ROUNDS] > _WARM_UP + 1)
             # Liars who match one honest agent make scores look steady. An agent's own unsteadiness speaks for it.
             if grave and own[_CHANGE] > variance:
                 grave = excess / (deviations * math.sqrt(own[_CHANGE]))

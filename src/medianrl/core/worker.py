@@ -128,9 +128,10 @@ class ProcessWorker(Worker):
     ends when its input does, even if the parent was killed: a call in progress gets SystemExit, and the service closes.
     """
 
-    def __init__(self, pickled_service: bytes, variables: Mapping[str, str] = {}) -> None:
+    def __init__(self, pickled_service: bytes, variables: Mapping[str, str] = {}, humble: bool = False) -> None:
+        """A `humble` one has a low priority."""
         super().__init__(pickled_service)
-        self._variables, self._interrupted = variables, False
+        self._variables, self._humble, self._interrupted = variables, humble, False
         self._child: subprocess.Popen[bytes] | None = None
 
     def _exchange(self, request: bytes) -> bytes:
@@ -149,8 +150,15 @@ class ProcessWorker(Worker):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**self._variables, **os.environ, "PYTHONPATH": os.pathsep.join(each or "." for each in sys.path)},
-            start_new_session=True,  # Ctrl-C is for the parent
+            # Ctrl-C is for the parent. Linux ranks processes only within a session, so a humble one stays in ours.
+            start_new_session=not self._humble,
+            process_group=0 if self._humble else None,
         )
+        if self._humble:
+            import psutil  # other workers need not wait for it
+
+            with suppress(psutil.Error):
+                psutil.Process(self._child.pid).nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10))
         if self._interrupted:
             self.interrupt()
         return self._child

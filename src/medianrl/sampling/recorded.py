@@ -23,6 +23,7 @@ from medianrl.sampling.sampler import Played, Segments, numbers_in
 _SCALARS = ("follows", "rewards", "terminated", "ended", "returns", "age")
 _MOST_STEPS, _MOST_BYTES = 65_536, 64_000_000
 _STEPS_PER_KEY = 2**20
+_KEPT_LEVEL = 0.5
 
 
 class Release(NamedTuple):
@@ -133,18 +134,23 @@ class Recording:
     def take(self, most: int, keys: int, horizon: int, under_way: State) -> Played:
         """The newest steps as one agent's segment, with so many `keys` of info. The older ones go too.
 
-        A plant that never resets has no episodes. Its return is then what the segment earned in `horizon` steps.
+        A plant that never resets has no episodes. Its return is then what the segment earned in `horizon` steps. Its
+        rewards are centred (Naik et al., 2024), or the shared critic would be torn between cheap sites and dear ones.
         """
         steps, self.steps = rows_of(self.steps, slice(-most, None)), {}
         steps["info"] = steps["info"][:, :keys]
         ended, returns = steps["ended"] | ~np.append(steps["follows"][1:], True), steps["returns"].copy()
         returns[~steps["ended"]] = math.nan  # a gap cuts the steps, but ends no episode
         has_episodes = steps["ended"].any() or bool(under_way and under_way["has_episodes"][0])
+        level = mean = steps["rewards"].mean()
         if not has_episodes and (steps["age"][-1] >= horizon or horizon == DEFAULT_HORIZON):
-            ended[-1], returns[-1] = True, horizon * steps["rewards"].mean()
+            ended[-1], returns[-1] = True, horizon * mean
+            level += _KEPT_LEVEL * (under_way["level"][0] - mean) if under_way else 0
+            steps["rewards"] = steps["rewards"] - level
         own = {name: column[None] for name, column in (steps | {"ended": ended, "returns": returns}).items()}
         segments = Segments(*(own[name] for name in Segments._fields))
-        return Played(segments, {"has_episodes": np.array([has_episodes])}, {}, own["info"], own["behaviour"])
+        under_way = {"has_episodes": np.array([has_episodes]), "level": np.array([level])}
+        return Played(segments, under_way, {}, own["info"], own["behaviour"])
 
 
 def _decoded(release: Release, rows: list[bytes]) -> State:

@@ -74,7 +74,7 @@ class Device:
         with ExitStack() as stack:
             self._out = stack.enter_context(claimed(self._joining.out))
             self._warm_up()
-            self._learner = ProcessWorker(self._service())
+            self._learner = ProcessWorker(self._service(), humble=True)
             self._held = stack.pop_all()
         self._link = threading.Thread(target=self._keep_learning, name="medianrl-device", daemon=True)
         self._link.start()
@@ -166,7 +166,7 @@ class Device:
             self._learner.close()
             if self._closed.wait(_RESTART_SECONDS):
                 return
-            self._learner = ProcessWorker(self._service())
+            self._learner = ProcessWorker(self._service(), humble=True)
 
     def _hear(self, news: Release | Line) -> None:
         if isinstance(news, Release):

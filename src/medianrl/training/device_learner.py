@@ -5,11 +5,9 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import psutil
 
 from medianrl.core.errors import InputError, cause
 from medianrl.envs.task import Task
@@ -35,9 +33,7 @@ class Line(NamedTuple):
 def learning(
     task: Task, joining: Joining, out: Path | None, release: Release | None
 ) -> Iterator[Callable[[tuple[list[Step], float]], list[Any]]]:
-    """The learner's process, as a worker's service. It gives way to the control loop."""
-    with suppress(psutil.Error):
-        psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10))
+    """The learner's process, as a worker's service."""
     folder, stop = AgentFolder(out), threading.Event()
     plant = Plant(task, folder, release)
 
