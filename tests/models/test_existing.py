@@ -165,6 +165,11 @@ def test_a_controller_with_state_is_cloned_into_a_policy_with_memory(few_updates
     assert closeness == (0, False, 1, 1, pytest.approx(0.95, abs=0.05))
 
 
+def test_logs_in_other_units_are_refused():
+    with pytest.raises(InputError, match="100% of them lie far outside"):
+        medianrl.clone(observations=np.zeros((20, 3)), actions=np.full(20, 50.0), env="Pendulum-v1")
+
+
 @pytest.mark.slow
 def test_logs_are_cloned_without_playing(tmp_path):
     seen = observations("CartPole-v1", 2000)

@@ -110,6 +110,8 @@ def test_without_a_server_it_acts_with_its_stored_policy_or_its_fallback(rig):
             own.record([0.0], "1")
         with pytest.raises(InputError, match="another process is writing"):
             device(rig)
+    with device(rig, 1, fallback=lambda observation, mask: [observation[0] * mask]) as own:
+        assert own.act([0.5], mask=-1) == own.act(None, mask=1) == [-0.5]
 
 
 def test_mistakes_are_named(rig, trained):

@@ -47,14 +47,21 @@ def test_the_same_command_goes_on_with_bounded_logs(rig, monkeypatch):
     assert len(rig.serve(**options, callback=until(68)).agents) == 6
 
     for changes, message in [
-        ({"hidden": (3,)}, r"hidden: run holds a run with \[\]"),
-        ({"forever": False}, "forever: run holds a run with True"),
+        ({"hidden": (3,)}, r"hidden: run holds a run with hidden = \[\]"),
+        ({"forever": False}, "forever: run holds a run with forever = true"),
         ({"agents": 2}, "has all 3 that are enrolled"),
     ]:
         with pytest.raises(InputError, match=message):
             rig.serve(**options | changes)
     with pytest.raises(InputError, match="rounds: this run has no end"):
         medianrl.resume("run", rounds=100)
+
+
+def test_an_option_of_ppo_cannot_change_unnoticed(rig):
+    rig.join_all()
+    rig.serve(**(options := FOREVER | {"episodes": None, "segment": 8}), callback=until(1))
+    with pytest.raises(InputError, match="epochs: run holds a run with epochs = 4"):
+        rig.serve(**options, epochs=2)
 
 
 def test_few_versions_are_kept_and_none_comes_back():
@@ -120,6 +127,7 @@ def test_status_is_a_health_check_and_rollback_works_at_any_time(rig, cli):
 
     medianrl.rollback("run", to=0)
     assert not medianrl.load_policy("run").params.any()
+    assert medianrl.status("run").server.version == 0
     status = json.loads((file := rig.root / "run" / "status.json").read_text())
     manifest = rig.root / "run" / "run.json"
     manifest.write_text(manifest.read_text().replace('"callback"', "null"))
@@ -152,12 +160,13 @@ class Noting(gymnasium.Wrapper):
         return *rest, {"two": np.float32(2), "text": "2"}
 
 
-def test_numbers_from_info_are_logged():
+def test_numbers_from_info_are_logged(caplog):
     options = {"env": lambda: Noting(gymnasium.make("CartPole-v1")), "log_info": ["two", "text"], "episodes": None}
     local(**options, segment=9, out="run")
     run = medianrl.load_run("run")
     assert (set(run.metrics["info_two"]), set(run.agents.info["two"].ravel())) == ({2}, {2})
     assert np.isnan(run.metrics["info_text"]).all()
+    assert "no number named text" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def with_guards(options: Options) -> Options:
     # A step size above any preset's asks for large steps.
     max_kl = 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
     audit = options.given("aggregator") is None and (options.agents > 2 or options.forever) and options.tolerate != 0
+    options = options.with_defaults(schedule="constant") if options.forever else options
     return options.with_defaults(audit=audit, stand_ins=stand_ins, max_kl=max_kl, guard=options.init is not None)
 
 

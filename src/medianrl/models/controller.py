@@ -15,6 +15,13 @@ from medianrl.core.spaces import ActionSpace, Layout
 from medianrl.models.model import Model, Policy
 
 
+def takes_mask(function: Callable[..., Any]) -> bool:
+    try:
+        return "mask" in inspect.signature(function).parameters
+    except ValueError:  # it is written in C
+        return False
+
+
 @dataclass(frozen=True)
 class Controller(Model):
     """It may keep state, so it plays one episode at a time. Its `reset`, if it has one, is called before each."""
@@ -35,10 +42,7 @@ class Controller(Model):
 
     @cached_property
     def _takes_mask(self) -> bool:
-        try:
-            return "mask" in inspect.signature(self.function).parameters
-        except ValueError:
-            return False
+        return takes_mask(self.function)
 
     def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> _Actor:
         assert keys.shape[1] == 1

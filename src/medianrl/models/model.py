@@ -223,11 +223,15 @@ class Policy:
         return self.model.pack(self.params, self.scaling)
 
     def reset(self, which: Any = None) -> None:
-        """Call it at an episode's start. For a batch, `which` picks the episodes that start, by flags or by numbers."""
+        """Call it at an episode's start. For a batch, `which` picks those that start, by booleans or by index."""
         if which is None:
             self._memory = None
         elif self._memory is not None:
-            self._memory[which] = 0
+            which, count = np.asarray(which), len(self._memory)
+            if which.dtype != bool and which.shape == (count,) and count > 1 and np.isin(which, (0, 1)).all():
+                raise InputError("reset: 0 and 1 could be flags or indices; give booleans")
+            with fitting("reset"):
+                self._memory[which if which.size else []] = 0
 
     def act(self, observation: Any, greedy: bool = False, mask: Any = None) -> Any:
         """An action that the environment accepts, or an array of them for a batch of observations.
@@ -239,7 +243,7 @@ class Policy:
         memory = np.zeros((len(batch), self.model.memory_size), np.float32) if self._memory is None else self._memory
         if len(memory) != len(batch):
             raise InputError(
-                f"observation: the policy is in {len(memory)} episodes, not {len(batch)}; call reset first"
+                f"observation: the policy remembers a batch of {len(memory)}, not of {len(batch)}; call reset first"
             )
         chosen = np.empty((len(batch), space.size), np.float32)
         for first in range(0, len(batch), _ROWS_AT_ONCE):

@@ -15,7 +15,7 @@ from medianrl.algorithms.optimizers import choose_optimizer
 from medianrl.algorithms.scaling import scaling_from
 from medianrl.core.errors import AgentFailure, InputError, refuse_unknown
 from medianrl.core.signals import exit_on_sigterm
-from medianrl.core.spaces import Box, numbers
+from medianrl.core.spaces import Box, in_words, numbers
 from medianrl.core.streams import generator, stream_key
 from medianrl.envs.catalogue import open_task
 from medianrl.envs.compiled import CompiledTask
@@ -41,6 +41,8 @@ _UPDATES = (400, 400, 400, 400, 1500)
 _NOISES, _USUAL_NOISE = (0.2, 0.1, 0.05, 0.02, 0.01), 0.1
 # The noise may cost this share of the return.
 _COST_OF_NOISE = 0.1
+# Logged actions are clipped to their bounds, unless this share of them is this many half ranges beyond.
+_OVERSHOOT = 0.25
 _FEWEST_SCORED, _MOST_SCORED, _HELD_OUT = 5, 100, 0.1
 
 
@@ -152,6 +154,10 @@ def _from_logs(asked: Cloning, options: Options, task: Task) -> Clone:
         raise InputError(f"observations: row {row} {fault}")
     with fitting("actions"):
         actions = task.actions.from_env(asked.actions, steps)
+    if isinstance(box := task.actions, Box):
+        beyond = abs(np.reshape(asked.actions, actions.shape) - actions) > _OVERSHOOT * box.units()[1]
+        if (share := beyond.any(axis=1).mean()) > _OVERSHOOT:
+            raise InputError(f"actions: {share:.0%} of them lie far outside {in_words(box)}; are they in other units?")
     starts, masks = np.arange(len(rows)) == 0, np.ones((len(rows), 0), bool)
     if asked.starts is not None:
         with fitting("starts"):

@@ -23,6 +23,7 @@ from medianrl.core.streams import stream_key
 from medianrl.core.worker import ProcessWorker, WorkerError
 from medianrl.envs.gym_inspection import read_spaces
 from medianrl.envs.task import DEFAULT_HORIZON, Task
+from medianrl.models.controller import takes_mask
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Policy, fitting
 from medianrl.models.module import ready_to_run
@@ -69,6 +70,7 @@ class Device:
         seed = self._joining.seed
         self._pilot = Pilot(seed if seed is None else stream_key(seed, f"device {identity.name}"))
         self._closed, self._last_action = threading.Event(), None
+        self._takes_mask, self._warned = bool(fallback and takes_mask(fallback)), set[str]()
         self.problem: str | None = None
         """Why it is not learning, if the server has refused it or its learner has failed. It keeps trying."""
         with ExitStack() as stack:
@@ -109,22 +111,33 @@ class Device:
         """It never waits. `None` stands for a lost reading. Nothing is learnt from a `greedy` step."""
         release, row = self._pilot.release, self._row(observation)
         if release and row is not None:
+            if mask is not None and release.policy.model.masked is None:
+                self._warn(
+                    "the masks are heeded, but the stored policy will not insist on them; serve with action_masks"
+                )
             self._last_action = self._pilot.act(release, row, release.policy.read_mask(mask), greedy)
             return self._last_action
         self._pilot.skip()
         if not self._fallback:
             why = "there is no policy yet" if row is not None else "the observation is lost, or not finite"
             raise InputError(f"fallback: {why}, and the Device has no fallback")
-        action = self._fallback(observation)
         try:
-            self._task.actions.from_env(action)
-        except (TypeError, ValueError) as error:
-            # A formula gives NaN for NaN, and that must not reach the plant.
+            action = self._fallback(observation, **{"mask": mask} if self._takes_mask else {})
+            with fitting("fallback"):
+                self._task.actions.from_env(action)
+        except Exception as error:
+            # A formula fails on None and gives NaN for NaN. Neither may reach the plant, or stop the loop.
             if row is not None or self._last_action is None:
-                raise InputError(f"fallback: its {error}") from None
+                raise
+            self._warn(f"the fallback cannot act on a lost reading, so the last action is repeated: {cause(error)}")
             return self._last_action
         self._last_action = action
         return action
+
+    def _warn(self, message: str) -> None:
+        if (start := message.partition(":")[0]) not in self._warned:
+            self._warned.add(start)
+            _log.warning("%s", message)
 
     def record(
         self, observation: Any, reward: Any, terminated: Any = False, truncated: Any = False, info: Any = None

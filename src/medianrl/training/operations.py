@@ -10,7 +10,7 @@ from typing import Any
 from medianrl.core.errors import AgentFailure, InputError, printable
 from medianrl.options.commands import Rollback
 from medianrl.storage import layout
-from medianrl.storage.status_file import AgentStatus, ServerStatus, ask_for_rollback, read_status
+from medianrl.storage.status_file import AgentStatus, ServerStatus, ask_for_rollback, read_status, write_status
 
 _ANSWER_SECONDS = 60
 _FINISHED = ("rounds", "target", "budget", "callback")
@@ -109,6 +109,9 @@ def rollback(folder: str | os.PathLike[str], to: Any) -> None:
     with closing(RunWriter.lock(path)) as writer:
         policy, progress = read_checkpoint(path)
         writer.amend(policy.model, with_version(path, policy.model, progress, version))
+        if (path / layout.STATUS).exists():
+            changes = {"version": version, "rollbacks": before.rollbacks + 1, "holding": False}
+            write_status(path, before.model_copy(update=changes))
 
 
 def _server_rolls_back(path: Path, version: int, rollbacks: int) -> bool:

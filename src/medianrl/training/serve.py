@@ -1,5 +1,6 @@
 """Training over a fleet: the usual plan and round loop, with the agents at the far end of a wire."""
 
+import json
 import logging
 import os
 import shlex
@@ -92,7 +93,10 @@ def _serve_again(options: Options, serving: Serving, callback: Callback | None, 
     """Go on with the run in `out`. Of the options that differ from its own, it takes those that `resume` does."""
     assert options.out
     path = options.out.expanduser()
-    stored, ours = read_toml(path / layout.OPTIONS), tomllib.loads(encode_options(options).decode())
+    stored = read_toml(path / layout.OPTIONS)
+    ours = tomllib.loads(encode_options(options.with_defaults(algorithm=stored["algorithm"])).decode())
+    if Path(ours.get("init", "")).name == Path(stored.get("init", "")).name:  # the folder may have moved
+        ours.pop("init", None)
     given = options.model_fields_set - {"out", "preset"}
     differing = {name for name in given & stored.keys() & ours.keys() if ours[name] != stored[name]}
     differing |= given & ours.keys() - stored.keys() - foreign_options(stored["algorithm"]).keys()
@@ -100,8 +104,9 @@ def _serve_again(options: Options, serving: Serving, callback: Callback | None, 
     for name in sorted(
         differing - {"rounds", "steps_per_agent", "target_return", "budget", "step_size", "exploration"}
     ):
+        had = f"with {name} = {json.dumps(stored[name]):.80}" if name in stored else f"without {name}"
         raise InputError(
-            f"{name}: {options.out} holds a run with {stored.get(name, 'none')!r:.80}, and a run keeps the recipe that"
+            f"{name}: {options.out} holds a run {had}, and a run keeps the recipe that"
             " it began with; to change it, serve with another out, and this one as init"
         )
     if serving.spaces and (known := stored_task(load_options(path, {}))):

@@ -13,7 +13,7 @@ from medianrl.algorithms.defence import rule_name
 from medianrl.core.errors import AgentFailure
 from medianrl.options.plugins import label
 from medianrl.options.schema import Options
-from medianrl.storage.agent_log import AgentRows
+from medianrl.storage.agent_log import AgentRows, info_column
 
 if TYPE_CHECKING:
     from medianrl.training.run import Run
@@ -45,6 +45,9 @@ class StallWatch:
             self._warn(
                 "endless", "no episode has ended yet, so there is no return to show; a smaller horizon ends them"
             )
+        for key in options.log_info if present else ():
+            if math.isnan(metrics[info_column(key)]):
+                self._warn(f"info {key}", f"log_info: most agents have no number named {key} in their info")
         self._has_moved |= metrics["gradient_norm"] > 0
         if self._some_signal and not self._has_moved and self._zero_rounds >= min(_PATIENCE, options.rounds):
             self._warn("rare", f"nothing is learnt so far: {RARE_REWARDS}")

@@ -74,9 +74,10 @@ def from_module(module: nn.Module, task: Task, device: str, compiled: bool) -> P
 def from_stable_baselines(source: Any, statistics: Any, task: Task) -> Policy:
     """`statistics` is its VecNormalize, unless the model has that itself."""
     if (spaces := read_spaces(source)) != (task.observations, task.actions):
-        raise InputError(
-            f"init: the model has other spaces than the environment: {' and '.join(map(in_words, spaces))}"
-        )
+        its, ours = (" and takes ".join(map(in_words, each)) for each in (spaces, (task.observations, task.actions)))
+        raise InputError(f"init: the model has other spaces than the environment: it sees {its}, not {ours}")
+    if not (statistics is None or hasattr(statistics, "norm_obs")):
+        raise InputError("init: after the model, give its loaded VecNormalize; a file is a pickle, so load it yourself")
     statistics, theirs = statistics or source.get_vec_normalize_env(), source.policy
     if statistics is None and _was_normalised(source):
         raise InputError(

@@ -57,7 +57,9 @@ def load_identity(folder: Path | None, role: str) -> Identity:
         raise InputError(f"credentials: give a folder such as {example}; `medianrl credentials keys` makes them")
     path = folder.expanduser().absolute()
     if not (path / CERTIFICATE).is_file():
-        raise InputError(f"credentials: {folder} holds no {CERTIFICATE}; give a folder such as {example}")
+        enrolled = f"have its {REQUEST} enrolled, and copy the two files back"
+        advice = enrolled if (path / REQUEST).exists() else f"give a folder such as {example}"
+        raise InputError(f"credentials: {folder} holds no {CERTIFICATE}; {advice}")
     authorities, chain = read_certificates(path / AUTHORITY), read_certificates(path / CERTIFICATE)
     key, name, is_ours = _read_key(path / KEY), name_of(chain[0]), any(map(_is_ours, authorities))
     if not _may(chain[0], role):
@@ -140,7 +142,9 @@ def _read_key(path: Path) -> Any:
 
 def read_certificates(path: Path) -> list[x509.Certificate]:
     with reading(path):
-        return x509.load_pem_x509_certificates(_read(path))
+        if b"BEGIN CERTIFICATE-" not in (text := _read(path)):
+            raise ValueError("it holds no certificate" + ", but a private key" * (b"PRIVATE KEY" in text))
+        return x509.load_pem_x509_certificates(text)
 
 
 def _encode(certificates: list[x509.Certificate]) -> bytes:

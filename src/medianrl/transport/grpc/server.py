@@ -159,7 +159,7 @@ class Server:
             if self.attendance.present.get(agent) is stream:
                 del self.attendance.present[agent]
                 if not stream.ending:
-                    self.attendance.log(agent, "left", "it hung up, fell silent, or sent far too long a message")
+                    self.attendance.log(agent, "left", "it stopped, fell silent, or sent far too long a message")
         context.set_code(code)
         context.set_details(reason)
 
