@@ -182,3 +182,11 @@ def test_noise_shrinks_once_however_often_a_run_is_stretched(tmp_path, monkeypat
 def test_it_says_when_no_episode_ends(caplog):
     medianrl.train(**SMALL, env=lambda: Counting(None), rounds=8)
     assert "a smaller horizon ends them" in caplog.text
+
+
+def test_after_a_warm_start_the_critic_learns_first():
+    start, seen = medianrl.train(rounds=3).policy, []
+    medianrl.train(
+        init=start, segment=8, rounds=30, epochs=1, callback=lambda result: seen.append(result.policy.params)
+    )
+    assert [np.array_equal(params, start.params) for params in seen[:5]] == [True] * 3 + [False] * 2

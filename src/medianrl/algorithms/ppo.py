@@ -41,6 +41,8 @@ _FIRST_NOISE = 0.85
 _CALM_FROM, _CALMING = 0.7, 1.7
 # The critic's step size, and the policy's if it is as wide.
 _STEP_SIZE = 3e-3
+# After a warm start, only the critic learns for so many rounds. The policy's steps then grow for as many.
+_CRITIC_FIRST = 40
 
 
 class PPO(FedReinforce):
@@ -152,7 +154,14 @@ class PPO(FedReinforce):
         move, memory = self.optimizer.direction(gradient, state.memory)
         policy, critic = np.split(move, [self.model.size])
         critic = state.memory["critic"] + _STEP_SIZE * self.decay(state) * critic
-        return self.moved(state, self._pace * policy, memory | {"critic": critic})
+        return self.moved(state, self._trust(state) * self._pace * policy, memory | {"critic": critic})
+
+    def _trust(self, state: ServerState) -> float:
+        """The share of the policy's move to make. A new critic would lead a good policy astray, so it learns first."""
+        if self.options.init is None:
+            return 1.0
+        rounds = _CRITIC_FIRST / 4 if self.options.forever else min(_CRITIC_FIRST, self.options.rounds / 10)
+        return min(max(state.round / rounds - 1, 0), 1)
 
     def _with_values(self, state: ServerState, reports: Admitted) -> ServerState:
         """With the scale of the critic's targets. Its last layer undoes the change (van Hasselt et al., 2016)."""
