@@ -51,6 +51,12 @@ def test_neither_noise_nor_a_minority_triggers_it(lie):
     assert sum(rollbacks_of(play(lambda *_: 0, 200, seed, lie)[-1]) for seed in range(3)) == 0
 
 
+def test_returns_that_come_in_lumps_seldom_trigger_it():
+    rng, levels = np.random.default_rng(0), [0, -125, -125, -125, -240, -240, -350]  # as a pendulum's do
+    runs = [play(lambda *_: rng.choice(levels, 10) - SITES, 30, seed) for seed in range(40)]
+    assert sum(rollbacks_of(states[-1]) for states in runs) <= 2
+
+
 def test_a_slow_decline_is_caught():
     states = play(lambda round, policy: -0.3 * max(policy - 30, 0), 70)
     assert 20 < next(state for state in states if rollbacks_of(state)).params[0] < 48

@@ -140,10 +140,12 @@ def _add_returns(past: State, reports: Admitted) -> Floats:
     # A change counts as noise only one return later, so that the first half of a fall cannot excuse the second.
     past["changes"][agents] = changes = own["changes"] + ~np.isnan(own["change"])
     past["noise"][agents] = _blend(own["noise"], own["change"], np.maximum(1 / changes, _NOISE_RATE))
-    # A jump widens the margin by a fixed factor. So the guard learns to bear a weekly dip, but only slowly.
+    # A jump of most agents widens the margin by a fixed factor. So the guard learns to bear a weekly dip, but slowly.
     change, jump = (returns - own["last"]) ** 2 / 2, margin[agents] ** 2
     bounded = jump / (_DEVIATIONS * doubt) ** 2 * (1 + _WIDENING * np.minimum(changes + 1, 1 / _NOISE_RATE))
-    past["change"][agents] = np.where((change > jump) & (jump > 0), bounded, change)
+    is_jump = (change > jump) & (jump > 0)
+    is_shared = max((is_jump & (sign * (returns - own["last"]) > 0)).sum() for sign in (1, -1)) > len(agents) / 2
+    past["change"][agents] = np.where(is_jump & is_shared, bounded, change)
 
     for name in ("age", "seen", "proof"):
         own[name] = past[name][agents] = own[name] + 1
@@ -167,7 +169,7 @@ def _margins(past: State) -> tuple[Any, float]:
         usual = 2 * middle((known - middle(known)) ** 2) if len(known) > 2 else math.inf
         samples = max(len(known) - 1, 1)
     doubt = 1 + _DOUBT / samples
-    return np.maximum(_DEVIATIONS * doubt * np.sqrt(np.fmax(noise, usual)), _LEAST_FALL * abs(past["best"])), doubt
+    return doubt * np.maximum(_DEVIATIONS * np.sqrt(np.fmax(noise, usual)), _LEAST_FALL * abs(past["best"])), doubt
 
 
 def _blend(old: Floats, new: Floats, rate: Any) -> Floats:
