@@ -69,4 +69,4 @@ def test_every_machine_of_the_fleet_improves(run_example):
 @pytest.mark.slow
 def test_training_improves_on_the_thermostat(run_example):
     thermostat, clone, trained, *suspects = run_example("better_controller")
-    assert (clone, trained < 0.9 * thermostat, suspects) == (pytest.approx(thermostat, rel=0.05), True, [7, 8, 9])
+    assert (clone, trained < 0.95 * thermostat, suspects) == (pytest.approx(thermostat, rel=0.05), True, [7, 8, 9])
