@@ -96,9 +96,12 @@ def speed(asked, options):
     from stable_baselines3.common.env_util import make_vec_env
     from torch import nn
 
+    class Opaque(nn.Sequential):
+        """A class of the user's own always runs in PyTorch, where a plain `Sequential` is compiled."""
+
     def module(observation_space, outputs):
-        inputs = observation_space.shape[0]
-        return nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+        inputs, kind = observation_space.shape[0], Opaque if asked.opaque else nn.Sequential
+        return kind(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
 
     def ours(env, rounds):
         medianrl.train(env=f"gymnasium:{env}", policy=module, segment=128, rounds=rounds, **options)
@@ -124,6 +127,7 @@ def main():
     parser.add_argument("tasks", nargs="*")
     parser.add_argument("--seeds", nargs="+", type=int, default=range(3))
     parser.add_argument("--set", nargs="+", default=[], help="further options, as key=value")
+    parser.add_argument("--opaque", action="store_true", help="speed: keep the module in PyTorch")
     asked = parser.parse_args()
     globals()[asked.measure](asked, ATTACKED | as_keywords(asked.set))
 

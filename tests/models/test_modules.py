@@ -128,6 +128,24 @@ def test_it_learns_what_the_compiled_network_cannot_see(options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("actions", [Discrete(3), Box((-1, 0), (1, 5))])
+def test_a_plain_sequential_is_compiled_and_gives_what_pytorch_does(actions):
+    class Opaque(nn.Sequential):
+        pass
+
+    rows, results = Layout.vector(3).made_up(20, np.random.default_rng(0))[None], []
+    for kind in (nn.Sequential, Opaque):
+
+        def make(space, outputs, kind=kind):
+            return kind(nn.Linear(3, 6), nn.ReLU(), nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, outputs))
+
+        policy = random_policy(replace(Module.of(make, Layout.vector(3), actions, "cpu"), scaled=True, clip=1.0))
+        assert (policy.packed.twin is None) == (kind is Opaque)
+        outputs, pull_back = policy.model.forward(policy, rows)
+        results.append(np.r_[outputs.ravel(), pull_back(outputs)[0], policy.act(rows[0], greedy=True).ravel()])
+    np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-4)
+
+
 def test_every_attack_and_some_rules_run():
     for index, attack in enumerate(ATTACKS):
         rule = (None, "krum", "trimmed-mean", "mean")[index % 4]

@@ -4,18 +4,19 @@ import secrets
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from medianrl.core.arrays import Flags, Floats, Singles, State
+from medianrl.core.arrays import Flags, Floats, Ints, Singles, State
 from medianrl.core.errors import AgentFailure, InputError, printable, require, unknown_name
 from medianrl.core.spaces import ActionSpace, Box, Layout
 from medianrl.engine.compiling import kernel
 from medianrl.models.distributions import Chooser, heads_of
 from medianrl.models.likelihood import allowed_only, log_likelihood
-from medianrl.models.model import Batch, Forward, History, Model, Policy
+from medianrl.models.mlp import MLP
+from medianrl.models.model import Actor, Batch, Forward, History, Model, Policy
 from medianrl.options.plugins import import_named, parameters_in
 from medianrl.options.schema import Activation
 
@@ -124,6 +125,19 @@ class Module(Model):
 
         return runner_for(self)
 
+    @cached_property
+    def _twin(self) -> tuple[MLP, Ints, Ints] | None:
+        """The compiled network that computes the same, if there is one, and each one's parameters' places in the other.
+
+        On small batches, PyTorch spends most of its time outside the arithmetic.
+        """
+        if self.code.device != "cpu" or self.temperature != 1 or not (plain := self.runner.network.plain_layers()):
+            return None
+        common = {name: getattr(self, name) for name in ("scaled", "clip", "action_units", "masked")}
+        places = self.tensors(np.arange(self.size, dtype=float)).values()
+        order = np.concatenate([each.T.ravel() for each in places]).astype(np.int64)
+        return MLP(self.observations, plain[0], self.actions, activations=plain[1], **common), order, order.argsort()
+
     def describe(self) -> dict[str, Any]:
         described = asdict(replace(self, code=None, held=None))
         return {name: value for name, value in described.items() if name not in ("code", "held")} | {"members": 1}
@@ -154,14 +168,21 @@ class Module(Model):
         encoding = np.where(
             real, [scaling[0], 1 / scaling[1], real * (self.clip or _LARGEST_SINGLE)], [[0], [1], [2**25]]
         )
-        return _Packed(params[:count].astype(np.float32), params[count:].astype(np.float32), encoding, heads_of(self))
+        twin = Policy(self._twin[0], params[self._twin[1]], scaling) if self._twin else None
+        weights, log_std = np.split(params.astype(np.float32), [count])
+        return _Packed(weights, log_std, encoding, heads_of(self), twin)
 
-    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> _Actor:
+    def actor(self, policy: Policy, keys: NDArray[np.uint32], mode: int) -> Actor:
+        if twin := policy.packed.twin:
+            return cast(Actor, twin.model.actor(twin, keys, mode))
         return _Actor(self, policy.packed, keys, mode)
 
     def forward(self, policy: Policy, rows: Floats, history: History | None = None) -> Forward:
         """Agent by agent, so that none's bits depend on the others. The way back goes forward again, to save memory."""
         packed, width, (agents, count, _) = policy.packed, self.actions.width, rows.shape
+        if self._twin:
+            (own, back), places = self._twin[0].forward(packed.twin, rows), self._twin[2]
+            return Forward(own, lambda derivatives: back(derivatives).take(places, axis=1))
         follows, memory = history if history and self.memory_size else (np.zeros((agents, count), bool), None)
         work = [
             (packed.weights, packed.encode, rows[agent], follows[agent], None if memory is None else memory[agent])
@@ -239,6 +260,7 @@ class _Packed(NamedTuple):
     encoding: Floats
     """For each number of an observation: a shift, a factor and a bound. They leave a category as it is."""
     heads: Singles
+    twin: Policy | None
 
     def encode(self, rows: Floats) -> Singles:
         """NaN stays NaN, and an infinity becomes one."""

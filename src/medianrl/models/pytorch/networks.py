@@ -30,6 +30,9 @@ def _parts(layout: Layout) -> list[tuple[Part, slice]]:
 class Network(nn.Module, ABC):
     memory_size = 0
 
+    def plain_layers(self) -> tuple[tuple[int, ...], tuple[Any, ...]] | None:
+        return None
+
     @abstractmethod
     def forward(self, rows: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """One step of each episode: the outputs, and the next memory."""
@@ -166,6 +169,19 @@ class Adapter(Network):
             self._axes.append(axes[0])
             self._shapes.append(tuple(two.movedim(axes[0], 0).shape[1:]))
         self.memory_size = sum(map(math.prod, self._shapes))
+
+    def plain_layers(self) -> tuple[tuple[int, ...], tuple[Any, ...]] | None:
+        """Its hidden widths and activations, if it is a `Sequential` that the compiled network can run."""
+        layout, names = self._layout, {kind: name for name, kind in ACTIVATIONS.items()}
+        if type(self.module) is not nn.Sequential or not layout.is_flat or layout.reals < layout.size:
+            return None
+        linears, between = list(self.module)[::2], list(self.module)[1::2]
+        is_plain = all(type(each) is nn.Linear for each in linears) and all(type(each) in names for each in between)
+        has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in self.module.modules())
+        learnt = sum(each.requires_grad for each in self.parameters())  # fewer if any is shared, frozen or missing
+        if has_hooks or not (is_plain and len(linears) > len(between) and learnt == 2 * len(linears)):
+            return None
+        return tuple(each.out_features for each in linears[:-1]), tuple(names[type(each)] for each in between)
 
     @staticmethod
     def _tensors(state: Any) -> list[Tensor]:
