@@ -181,8 +181,8 @@ class Module(Model):
         """Agent by agent, so that none's bits depend on the others. The way back goes forward again, to save memory."""
         packed, width, (agents, count, _) = policy.packed, self.actions.width, rows.shape
         if self._twin:
-            (own, back), places = self._twin[0].forward(packed.twin, rows), self._twin[2]
-            return Forward(own, lambda derivatives: back(derivatives).take(places, axis=1))
+            compiled, places = self._twin[0].forward(packed.twin, rows), self._twin[2]
+            return Forward(compiled.outputs, lambda derivatives: compiled.pull_back(derivatives).take(places, axis=1))
         follows, memory = history if history and self.memory_size else (np.zeros((agents, count), bool), None)
         work = [
             (packed.weights, packed.encode, rows[agent], follows[agent], None if memory is None else memory[agent])

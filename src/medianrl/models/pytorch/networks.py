@@ -175,7 +175,8 @@ class Adapter(Network):
         layout, names = self._layout, {kind: name for name, kind in ACTIVATIONS.items()}
         if type(self.module) is not nn.Sequential or not layout.is_flat or layout.reals < layout.size:
             return None
-        linears, between = list(self.module)[::2], list(self.module)[1::2]
+        layers: list[Any] = list(self.module)
+        linears, between = layers[::2], layers[1::2]
         is_plain = all(type(each) is nn.Linear for each in linears) and all(type(each) in names for each in between)
         has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in self.module.modules())
         learnt = sum(each.requires_grad for each in self.parameters())  # fewer if any is shared, frozen or missing
