@@ -147,7 +147,7 @@ def agent_picture(options: Options, log: AgentLog) -> Figure:
     }
     image = axes.imshow(relative.clip(0.1, 10), cmap=colormaps["RdBu_r"], norm=LogNorm(0.1, 10), **placing)
     axes.imshow(np.where(np.isin(log.dropped.T, ("", *EXCUSES)), np.nan, 1), cmap=ListedColormap(["black"]), **placing)
-    bar = picture.colorbar(image, label="distance from the aggregate / median distance")
+    bar = picture.colorbar(image, label="distance from the aggregate\n/ median distance")
     bar.set_ticks([0.1, 0.3, 1, 3, 10], labels=["0.1", "0.3", "1", "3", "10"])
     bar.ax.yaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
