@@ -150,15 +150,16 @@ class Audited(Rule):
         evidence, size = Evidence._make(state[name].copy() for name in Evidence._fields), rows.shape[1]
         logs, directions = np.full(self.agents, math.nan), np.zeros((self.agents, size), np.float32)
         remember(evidence, senders, rows, self.momentum, logs, directions)
+        (known,) = np.nonzero(evidence.weights[:, 0])  # this round's senders may be mostly liars
         if whiten:
             moves = whiten(directions)
         else:  # about as RMSprop would, but by a scale that liars cannot set
-            scale = coordinate_median(cast(Floats, evidence.magnitudes[senders]))
+            scale = coordinate_median(cast(Floats, evidence.magnitudes[known]))
             moves = np.divide(directions, scale / (scale.sum() / size or 1) + _LEAST_SCALE, dtype=np.float32)
         news = News(logs, returns, moves, state["doubts"] <= 1, np.empty(size, np.float32))
         run_tests(evidence, self._panels, news, self.tolerate, new_scratch())
         private = np.zeros(size, bool)
-        _find_private(evidence.magnitudes, senders, self.tolerate, np.zeros(size, np.int32), private)
+        _find_private(evidence.magnitudes, known, self.tolerate, np.zeros(size, np.int32), private)
         doubts = evidence.tests[:, DOUBT, : tests.FAILING].max(axis=1)  # a site with low returns still has a say
         return evidence._asdict() | {"doubts": doubts, "private": private}
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,7 +11,16 @@ from medianrl.core.arrays import Floats, Ints, State
 from medianrl.core.errors import InputError, NotApplicable
 from medianrl.core.streams import generator
 from medianrl.options.parsing import Checked
-from medianrl.options.plugins import copy_state, label, logged, required_arguments
+from medianrl.options.plugins import checked_reals, copy_state, declared, label, logged, required_arguments
+
+
+class Root(Protocol):
+    """What the server knows without its agents, in one look."""
+
+    @property
+    def policy(self) -> Any: ...
+
+    def gradient(self, episodes: int) -> Floats: ...
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,21 @@ class Context:
     episodes: int = 1
     """How many episodes each agent was asked to play."""
     figures: dict[str, float] = field(default_factory=dict)
+    root: Root | None = None
+
+    @property
+    def policy(self) -> Any:
+        """As the agents have it, scaling included."""
+        return self._root().policy
+
+    def gradient(self, episodes: int = 4) -> Floats:
+        """The row that the server would send as an honest agent with so many episodes. They are played once a look."""
+        return self._root().gradient(episodes)
+
+    def _root(self) -> Root:
+        if self.root is None:
+            raise InputError("aggregator: the rule needs the policy or an environment, and there is none here")
+        return self.root
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -79,19 +103,15 @@ class UserRule(Rule):
     def _takes_context(self) -> bool:
         return required_arguments(self.function) > 1
 
+    def most_liars(self, rows: int) -> int:
+        return rows - 1 if declared(self.function, "withstands_majority") else super().most_liars(rows)
+
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
         owner = f"aggregator {label(self.function)}"
         if not self._takes_context:
-            return Aggregate(_reals(owner, self.function(rows.copy()), rows.shape[1]), None, state)
+            return Aggregate(checked_reals(owner, self.function(rows.copy()), rows.shape[1:]), None, state)
         result = self.function(rows.copy(), context, copy_state(owner, state))
         if not isinstance(result, tuple) or len(result) != 3:
             raise InputError(f"{owner}: must return (vector, weights, state)")
-        weights = None if result[1] is None else _reals(f"{owner}'s weights", result[1], len(rows))
-        return Aggregate(_reals(owner, result[0], rows.shape[1]), weights, copy_state(owner, result[2]))
-
-
-def _reals(owner: str, given: Any, count: int) -> Floats:
-    array = np.asarray(given)
-    if array.shape != (count,) or array.dtype.kind not in "biuf":
-        raise InputError(f"{owner}: must return {count} real numbers, not {array.dtype} of shape {array.shape}")
-    return array.astype(np.float64)
+        weights = None if result[1] is None else checked_reals(f"{owner}'s weights", result[1], (len(rows),))
+        return Aggregate(checked_reals(owner, result[0], rows.shape[1:]), weights, copy_state(owner, result[2]))

@@ -7,12 +7,12 @@ import numpy as np
 
 from medianrl.aggregators import coordinatewise, selection, steps
 from medianrl.aggregators.clipping import CentredClipping
+from medianrl.aggregators.fltrust import FLTrust
 from medianrl.aggregators.geometry import weighted_mean
 from medianrl.aggregators.median import GeometricMedian
 from medianrl.aggregators.rule import Aggregate, Context, Rule, UserRule
 from medianrl.aggregators.spectral import SpectralFilter
 from medianrl.core.arrays import Floats, State
-from medianrl.core.errors import InputError, unknown_name
 from medianrl.options.plugins import build_named
 
 
@@ -43,6 +43,7 @@ RULES: dict[str, type[Rule]] = {
     "minimum-diameter": selection.MinimumDiameter,
     "spectral-filter": SpectralFilter,
     "fedpg-filter": selection.FedPGFilter,
+    "fltrust": FLTrust,
 }
 
 STEPS: dict[str, type[steps.Step]] = {
@@ -52,13 +53,10 @@ STEPS: dict[str, type[steps.Step]] = {
 }
 
 
-def build_rule(given: Any, before: Sequence[str] = ()) -> Rule:
+def build_rule(given: Any, before: Sequence[Any] = ()) -> Rule:
     """The rule `given`, run after the pre-aggregation steps `before`."""
     piece = build_named("aggregator", given, RULES)
     rule = piece if isinstance(piece, Rule) else UserRule(function=piece)
-    for text in reversed(before):
-        step = build_named("pre_aggregation", text, STEPS)
-        if not isinstance(step, steps.Step):
-            raise InputError(f"pre_aggregation: {unknown_name('name', text, STEPS)}")
-        rule = steps.Composed(step=step, rule=rule)
+    for step in (build_named("pre_aggregation", each, STEPS) for each in reversed(before)):
+        rule = steps.Composed(step=step if isinstance(step, steps.Step) else steps.UserStep(function=step), rule=rule)
     return rule

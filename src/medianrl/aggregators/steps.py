@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -11,17 +11,20 @@ from pydantic import Field
 from medianrl.aggregators.clipping import clipping_factors
 from medianrl.aggregators.geometry import MOST_PAIRED_ROWS, finite, pairwise_distances, weighted_mean
 from medianrl.aggregators.rule import Aggregate, Context, Rule, limit_rows
-from medianrl.core.arrays import Floats, Ints, State
+from medianrl.core.arrays import Floats, Ints, State, join_states, state_of, without_owner
+from medianrl.core.errors import InputError
 from medianrl.core.streams import generator
 from medianrl.engine.compiling import kernel
 from medianrl.options.parsing import Checked, Whole
+from medianrl.options.plugins import checked_reals, copy_state, label, required_arguments, with_state
 
 
 class Transformed(NamedTuple):
     rows: Floats
     context: Context
-    trace_back: Callable[[Floats], Floats]
-    """Turns weights of the new rows into weights of the old."""
+    trace_back: Callable[[Floats], Floats | None]
+    """Turns weights of the new rows into weights of the old, if it can."""
+    state: State = {}  # noqa: RUF012
 
 
 class Step(Checked):
@@ -33,8 +36,28 @@ class Step(Checked):
     def check_size(self, rows: int) -> None:
         """Raise NotApplicable if a call on up to `rows` rows would take too much time or memory."""
 
-    def __call__(self, rows: Floats, context: Context) -> Transformed:
+    def __call__(self, rows: Floats, context: Context, state: State) -> Transformed:
         raise NotImplementedError
+
+
+class UserStep(Step):
+    """A user's `function(rows) -> rows`, or `function(rows, context, state) -> (rows, state)`."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, rows: Floats, context: Context, state: State) -> Transformed:
+        owner = f"pre_aggregation {label(self.function)}"
+        if required_arguments(self.function) > 1:
+            made, state = with_state(owner, self.function(rows.copy(), context, copy_state(owner, state)), "rows")
+        else:
+            made = self.function(rows.copy())
+        count = max(len(made), 1) if np.ndim(made) == 2 else len(rows)
+        made = checked_reals(owner, made, (count, rows.shape[1]))
+        if not np.isfinite(made).all():
+            raise InputError(f"{owner}: returned a NaN or an infinity, in round {context.round}")
+        if count == len(rows):
+            return Transformed(made, context, lambda weights: weights, state)
+        return Transformed(made, replace(context, agents=np.full(count, -1)), lambda weights: None, state)
 
 
 class Composed(Rule):
@@ -51,9 +74,19 @@ class Composed(Rule):
         self.rule.check_size(self.step.rows_left(rows), tolerate)
 
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
-        transformed = self.step(rows, context)
-        result = self.rule(transformed.rows, transformed.context, state)
-        return result if result.weights is None else result._replace(weights=transformed.trace_back(result.weights))
+        rows, context, trace_back, own = self.step(rows, context, state_of(state, self._name))
+        if (most := self.rule.most_liars(len(rows))) < context.tolerate:  # a user's step has left out some rows
+            if most < 0:
+                raise InputError(f"pre_aggregation: left {len(rows)} rows, which are too few for the rule")
+            context = replace(context, tolerate=most)
+        result = self.rule(rows, context, without_owner(state, self._name))
+        weights = None if result.weights is None else trace_back(result.weights)
+        return result._replace(weights=weights, state=result.state | join_states({self._name: own}))
+
+    @cached_property
+    def _name(self) -> str:
+        """Of the step's part of the state."""
+        return f"({self.rule._name})" if isinstance(self.rule, Composed) else "(step)"
 
 
 class NearestNeighbourMixing(Step):
@@ -62,7 +95,7 @@ class NearestNeighbourMixing(Step):
     def check_size(self, rows: int) -> None:
         limit_rows("pre_aggregation: nearest-neighbour-mixing", rows, MOST_PAIRED_ROWS)
 
-    def __call__(self, rows: Floats, context: Context) -> Transformed:
+    def __call__(self, rows: Floats, context: Context, state: State) -> Transformed:
         count, keep = len(rows), len(rows) - context.tolerate
         nearest = pairwise_distances(rows).argsort(kind="stable")[:, :keep]
         mixing = np.zeros((count, count))
@@ -78,7 +111,7 @@ class Bucketing(Step):
     def rows_left(self, rows: int) -> int:
         return -(-rows // self.size)
 
-    def __call__(self, rows: Floats, context: Context) -> Transformed:
+    def __call__(self, rows: Floats, context: Context, state: State) -> Transformed:
         if self.size == 1:
             return Transformed(rows, context, lambda weights: weights)
         buckets, shares = _draw_buckets(context.seed, context.round, len(rows), self.size)
@@ -106,7 +139,7 @@ def _add_to_buckets(rows: Floats, buckets: Ints, shares: Floats, means: Floats) 
 class AdaptiveClipping(Step):
     """The floor(2f (n - f) / n) longest rows are shortened to the length of the next longest."""
 
-    def __call__(self, rows: Floats, context: Context) -> Transformed:
+    def __call__(self, rows: Floats, context: Context, state: State) -> Transformed:
         count, liars = len(rows), context.tolerate
         clipped = 2 * liars * (count - liars) // count
         factors = clipping_factors(rows, np.zeros(rows.shape[1]), count - clipped - 1)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 from medianrl.aggregators.rule import Aggregate
@@ -11,7 +11,9 @@ from medianrl.core.arrays import Floats, State
 from medianrl.core.messages import Fields, Request
 from medianrl.envs.task import Task
 from medianrl.learners.base import Learner
+from medianrl.learners.reinforce import Reinforce
 from medianrl.models.model import Model, Policy
+from medianrl.options.plugins import label
 from medianrl.options.schema import Options
 
 NO_STEP = {"step_size": 0.0, "gradient_norm": math.nan, "converged": 1}
@@ -34,6 +36,10 @@ class ServerState(NamedTuple):
     steps: float = 0.0
     """What the median agent has spent of `steps_per_agent`."""
     guard: State = {}  # noqa: RUF012
+    root: State = {}  # noqa: RUF012
+    """Of the episodes that a rule has the server play."""
+    last_reports: State = {}  # noqa: RUF012
+    """If only some agents are asked in a round."""
 
     @property
     def pace(self) -> float:
@@ -56,6 +62,7 @@ class Update(NamedTuple):
 class Algorithm(ABC):
     own_options: ClassVar[tuple[str, ...]]
     """The options that only some algorithms read, and this one does."""
+    learner_type: ClassVar[type[Learner]] = Reinforce
     can_serve: ClassVar[bool] = False
     """Whether it can run over a fleet: its server plays no episodes, and sends all agents the same policy."""
     takes_critic: ClassVar[bool] = False
@@ -96,7 +103,7 @@ class Algorithm(ABC):
     @classmethod
     def title(cls, options: Options, rule: str) -> str:
         """A few words for a run's header line."""
-        return f"{options.algorithm} with {rule}, audit {'on' if options.audit else 'off'}"
+        return f"{label(options.algorithm)} with {rule}, audit {'on' if options.audit else 'off'}"
 
     @abstractmethod
     def start(self, params: Floats, scaling: Floats) -> ServerState: ...
@@ -107,6 +114,18 @@ class Algorithm(ABC):
 
     @abstractmethod
     def update(self, state: ServerState, reports: Admitted) -> Update: ...
+
+    def update_peers(self, state: ServerState, received: Sequence[Admitted]) -> Update:
+        """In place of `update` after a serverless request, with the reports that each agent got."""
+        raise NotImplementedError
+
+    def defence_in(self, request: Request) -> Defence:
+        """What the reports to that request will meet."""
+        return self.defence
+
+    def peers(self, state: ServerState) -> list[Policy]:
+        """Each agent's own policy, if they keep their own."""
+        return []
 
     def withstands(self, present: int) -> int:
         """The liars that a step on so many reports is safe against."""

@@ -12,7 +12,8 @@ from medianrl.aggregators.audit import Audited, Look
 from medianrl.aggregators.geometry import distances
 from medianrl.aggregators.rule import Aggregate, Context, Rule
 from medianrl.aggregators.rules import build_rule
-from medianrl.core.arrays import Floats, Ints, State
+from medianrl.algorithms.root import Root
+from medianrl.core.arrays import Flags, Floats, Ints, State, rows_of
 from medianrl.core.errors import InputError, NotApplicable
 from medianrl.core.messages import Fields, Request
 from medianrl.options.plugins import label
@@ -28,10 +29,17 @@ class Admitted(NamedTuple):
     """For each field, a row per report."""
     dropped: dict[int, str]
     """Why each other agent has no row."""
+    root: Root | None = None
+    fresh: Flags | None = None
+    """Which rows are of this look, if the others are recalled from earlier ones."""
 
     def only(self, chosen: Any) -> Admitted:
         """The reports that the mask `chosen` marks."""
-        return Admitted(self.agents[chosen], {name: rows[chosen] for name, rows in self.values.items()}, self.dropped)
+        return Admitted(self.agents[chosen], rows_of(self.values, chosen), self.dropped, self.root)
+
+    def of_row(self, row: int) -> Admitted:
+        """For whoever keeps that one of several policies."""
+        return self._replace(root=self.root and self.root.of_row(row))
 
     @property
     def returns(self) -> Floats:
@@ -105,6 +113,15 @@ class Defence:
     """The fewest valid reports on which the server steps."""
     enrolled: int = 0
     """How many agents there are, if the absent are to have stand-ins."""
+    trusts_most: bool = True
+    """False if it prepares for a majority of liars."""
+
+    def believable(self, reports: Admitted) -> Admitted:
+        """Those to take medians of. If most agents may lie, that leaves only the server's own."""
+        if self.trusts_most or not reports.root:
+            return reports
+        values = {name: np.asarray(value)[None] for name, value in reports.root.report().items()}
+        return Admitted(np.array([-1]), values, {})
 
     def liars_among(self, rows: int) -> int:
         """The liars that the rule prepares for. An absent agent may be honest, so it does not lower the count."""
@@ -119,9 +136,10 @@ class Defence:
     ) -> tuple[Aggregate, dict[str, float]]:
         """`aggregate` for the reports that the server really got, which any audit then adds to its evidence."""
         rows = reports.values["gradient"]
-        aggregate, figures = self.aggregate(rows, reports.agents, round, state, episodes)
+        aggregate, figures = self.aggregate(rows, reports.agents, round, state, episodes, reports.root)
         if isinstance(self.rule, Audited):
-            aggregate = self.rule.record(aggregate, rows, reports.agents, reports.returns, look)
+            new = reports if reports.fresh is None else reports.only(reports.fresh)
+            aggregate = self.rule.record(aggregate, new.values["gradient"], new.agents, new.returns, look)
         return aggregate, figures
 
     def verdicts(self, state: State) -> dict[int, str]:
@@ -133,26 +151,26 @@ class Defence:
         return self.rule.refitted(state, shut_out) if isinstance(self.rule, Audited) else state
 
     def aggregate(
-        self, rows: Floats, agents: Ints, round: int, state: State, episodes: int = 1
+        self, rows: Floats, agents: Ints, round: int, state: State, episodes: int = 1, root: Root | None = None
     ) -> tuple[Aggregate, dict[str, float]]:
         """The aggregate, and what the rule logged.
 
         Zeros for the absent keep the liars a minority. They would also outvote honest reports that are mostly noise,
         so they stay out if an honest agent vouches for the aggregate without them.
         """
-        aggregate, figures = self.apply_rule(rows, agents, round, state, episodes)
+        aggregate, figures = self.apply_rule(rows, agents, round, state, episodes, root)
         absent = self.stand_ins(len(rows))
         if not absent or self._is_vouched_for(aggregate.vector, rows):
             return aggregate, figures
         padded = np.vstack([rows, np.zeros((absent, rows.shape[1]))]), np.r_[agents, np.full(absent, -1)]
-        aggregate, figures = self.apply_rule(*padded, round, state, episodes)
+        aggregate, figures = self.apply_rule(*padded, round, state, episodes, root)
         weights = None if aggregate.weights is None else aggregate.weights[: len(rows)]
         return aggregate._replace(weights=weights), figures | {"stand_ins": float(absent)}
 
     def apply_rule(
-        self, rows: Floats, agents: Ints, round: int, state: State, episodes: int = 1
+        self, rows: Floats, agents: Ints, round: int, state: State, episodes: int = 1, root: Root | None = None
     ) -> tuple[Aggregate, dict[str, float]]:
-        context = Context(agents, round, self.liars_among(len(rows)), self.seed, episodes)
+        context = Context(agents, round, self.liars_among(len(rows)), self.seed, episodes, root=root)
         return self.rule(rows, context, state), context.figures
 
     def _is_vouched_for(self, vector: Floats, rows: Floats) -> bool:
@@ -161,7 +179,7 @@ class Defence:
 
 
 def rule_name(options: Options) -> str:
-    return " then ".join([*options.pre_aggregation, label(options.aggregator)])
+    return " then ".join(map(label, [*options.pre_aggregation, options.aggregator]))
 
 
 def build_defence(options: Options, agents: int, fewest: int | None = None, shut_out: int = 0) -> Defence:
@@ -170,30 +188,32 @@ def build_defence(options: Options, agents: int, fewest: int | None = None, shut
     So many more agents are `shut_out`. They keep their numbers, and count for nothing.
     """
     rule = build_rule(options.aggregator, options.pre_aggregation)
-    name, most = rule_name(options), rule.most_liars(agents)
-    these = f"{agents} agents" + " of a group" * (agents + shut_out < options.agents)
+    asked = min(options.asked, agents)
+    rows = agents if options.stand_ins else asked  # with stand-ins, those who are not asked have a row too
+    name, most = rule_name(options), rule.most_liars(rows)
+    these = f"{rows} agents" + (" of a round" if rows < agents else " of a group" * (rows + shut_out < options.agents))
     if most < 0:
         raise NotApplicable(f"aggregator: {name} cannot run on {these}")
     needed = options.tolerate or 0
     if needed > most:
         raise NotApplicable(f"tolerate: {name} withstands at most {most} liars among {these}, not {needed}")
     tolerate = most if options.tolerate is None else options.tolerate
-    rule.check_size(agents, tolerate)
+    rule.check_size(rows, tolerate)
 
     def fewest_rows(liars: int) -> int:
-        return bisect_left(range(agents + 1), liars, 1, key=rule.most_liars)
+        return bisect_left(range(rows + 1), liars, 1, key=rule.most_liars)
 
-    least = fewest or fewest_rows(0)
-    quorum = options.quorum or max(agents // 2 + 1, fewest_rows(0 if options.stand_ins else needed), least)
-    if quorum > agents:
-        raise InputError(f"quorum: {quorum} is more than the {these}")
+    least, trusts_most = fewest or fewest_rows(0), 2 * tolerate < rows
+    usual = max(asked // 2 + 1, fewest_rows(0 if options.stand_ins else needed)) if trusts_most else asked - tolerate
+    quorum = options.quorum or max(usual, least)
+    if quorum > asked:
+        raise InputError(f"quorum: {quorum} is more than the {f'{asked} agents of a round' if asked < rows else these}")
     if quorum < least:
-        raise InputError(f"quorum: {options.algorithm} with {name} needs at least {least} reports, not {quorum}")
+        raise InputError(f"quorum: {label(options.algorithm)} with {name} needs at least {least} reports, not {quorum}")
     if options.audit and (agents > 2 or not options.forever):  # that fleet may grow
         if agents < 3 or options.tolerate == 0:
             raise NotApplicable("audit: needs at least 3 agents, and a tolerate above 0")
-        liars = tolerate or (agents - 1) // 2  # the mean withstands none on its own
-        rule = Audited(
-            rule=rule, agents=agents + shut_out, tolerate=liars, momentum=options.momentum, seed=options.seed
-        )
-    return Defence(rule, tolerate, options.seed, quorum, agents if options.stand_ins else 0)
+        liars = min(tolerate or agents, (agents - 1) // 2)  # the mean withstands none on its own
+        momentum = options.momentum**options.local_steps
+        rule = Audited(rule=rule, agents=agents + shut_out, tolerate=liars, momentum=momentum, seed=options.seed)
+    return Defence(rule, tolerate, options.seed, quorum, agents if options.stand_ins else 0, trusts_most)

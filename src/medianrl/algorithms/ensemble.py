@@ -22,7 +22,7 @@ from medianrl.options.schema import Options
 class EnsembleTraining(Algorithm):
     """Each group has a GM-FedREINFORCE server, with a group's quorum. The members share their observation scaling."""
 
-    own_options = (*EPISODIC, *STEPPING, "groups")
+    own_options = (*EPISODIC, *STEPPING, "groups", "outgoing")
     takes_critic = scales_observations = True
 
     def __init__(self, options: Options, task: Task, model: Ensemble) -> None:
@@ -62,7 +62,7 @@ class EnsembleTraining(Algorithm):
         updates = []
         for member, params in enumerate(state.params.reshape(self._groups, -1)):
             memory, rule = state_of(state.memory, member), state_of(state.rule, member)
-            group = reports.only(self.members[reports.agents] == member)
+            group = reports.only(self.members[reports.agents] == member).of_row(member)
             updates.append(self._server.update(state._replace(params=params, memory=memory, rule=rule), group))
         state = state._replace(
             round=state.round + 1,

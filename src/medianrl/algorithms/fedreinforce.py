@@ -13,10 +13,10 @@ from medianrl.algorithms.defence import Admitted, build_defence, middle
 from medianrl.algorithms.optimizers import SCHEDULES, choose_optimizer, draw_probes, share_within
 from medianrl.algorithms.scaling import add_round, scaling_from
 from medianrl.core.arrays import Floats, State
-from medianrl.core.messages import Request
+from medianrl.core.messages import Fields, Request
 from medianrl.core.streams import generator
 from medianrl.envs.task import Task
-from medianrl.learners.reinforce import Reinforce, report_fields
+from medianrl.learners.base import Learner
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
 from medianrl.options.schema import MOST_ROUNDS, Options
@@ -24,6 +24,7 @@ from medianrl.options.schema import MOST_ROUNDS, Options
 EPISODIC = ("episodes", "estimator", "baseline", "momentum", "critic")
 STEPPING = ("optimizer", "step_size", "schedule", "steps_per_agent")
 SAFEGUARDS = ("max_kl", "stand_ins", "guard")
+SAVINGS = ("participation", "outgoing", "local_steps")
 # What the rivals' authors use for CartPole, unless a rival says otherwise.
 RIVAL_DEFAULTS: dict[str, Any] = {
     **{"episodes": 16, "gamma": 0.999, "estimator": "per-episode", "baseline": False, "momentum": 0.0},
@@ -37,7 +38,7 @@ _LEAST_NOISE = 0.02
 def with_guards(options: Options) -> Options:
     """The defaults of the audit, the stand-ins, the trust region and the guard."""
     # A quorum below a majority asks for steps on fewer reports than stand-ins would ever allow.
-    stand_ins = options.aggregator == "geometric-median" and 2 * (options.quorum or options.agents) > options.agents
+    stand_ins = options.aggregator == "geometric-median" and 2 * (options.quorum or options.asked) > options.asked
     # A step size above any preset's asks for large steps.
     max_kl = 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
     audit = options.given("aggregator") is None and (options.agents > 2 or options.forever) and options.tolerate != 0
@@ -54,19 +55,27 @@ def within_budget(options: Options, task: Task) -> Options:
     """With `steps_per_agent`, batches are small enough for a hundred rounds, and the budget alone ends the run."""
     if not (budget := options.steps_per_agent):
         return options
-    episodes = min(max(budget // (100 * task.planned_steps(task.horizon)), 2), options.episodes)
-    return options.with_defaults(episodes=episodes, rounds=min(budget, MOST_ROUNDS))
+    episodes = min(max(budget // (100 * task.planned_steps(task.horizon) * options.local_steps), 2), options.episodes)
+    return options.with_defaults(episodes=episodes, rounds=min(budget * options.agents // options.asked, MOST_ROUNDS))
+
+
+def wanted_fields(learner: Learner, options: Options) -> Fields:
+    """All that the learner offers, but for what this run has no use for."""
+    unwanted = (
+        {"observation_mean", "observation_variance"} if not (options.scale_observations or options.max_kl) else set()
+    )
+    unwanted |= set() if options.steps_per_agent else {"steps"}
+    return {name: shape for name, shape in learner.offers().items() if name not in unwanted}
 
 
 class FedReinforce(Algorithm):
-    own_options: ClassVar[tuple[str, ...]] = (*EPISODIC, *STEPPING, *SAFEGUARDS, "forever")
+    own_options: ClassVar[tuple[str, ...]] = (*EPISODIC, *STEPPING, *SAFEGUARDS, *SAVINGS, "forever")
     can_serve = takes_critic = takes_audit = takes_modules = scales_observations = True
 
     def __init__(self, options: Options, task: Task, model: Model, agents: int) -> None:
         self.options, self.task, self.model = options, task, model
-        self.learner = Reinforce(model, options)
-        measuring, counting = bool(options.scale_observations or options.max_kl), bool(options.steps_per_agent)
-        self.fields = report_fields(model, measuring, counting)
+        self.learner = self.learner_type(model, options)
+        self.fields = wanted_fields(self.learner, options)
         self.optimizer, self.defence = choose_optimizer(options.optimizer, model), build_defence(options, agents)
 
     @classmethod
@@ -74,6 +83,8 @@ class FedReinforce(Algorithm):
         # Every weight moves about one step size, so a wider layer's output moves farther. RMSprop moves it most.
         step_size = min(0.16 / max(options.hidden), 0.01) if options.hidden else 0.05
         step_size *= 1 if options.optimizer == "rmsprop" else 2
+        # An agent that is seldom asked forgets as much in a round as any other.
+        options = options.with_defaults(momentum=Options().momentum ** (options.agents / options.asked))
         return within_budget(with_guards(options), task).with_defaults(step_size=step_size * steady_share(options))
 
     @classmethod
@@ -89,11 +100,20 @@ class FedReinforce(Algorithm):
         return ServerState(1, params, scaling, self.optimizer.start(len(params)), {}, {})
 
     def request(self, state: ServerState) -> Request:
-        return Request(state.round, state.params, state.scaling, range(self.batch(state.round)), self.fields)
+        episodes = range(self.batch(state.round))
+        return Request(state.round, state.params, state.scaling, episodes, self.fields, extras=self.local_step(state))
+
+    def local_step(self, state: ServerState, critic: float = 0.0) -> dict[str, Floats]:
+        """What agents that take local steps need to know. `critic` is a shared critic's step size."""
+        if self.options.local_steps == 1:
+            return {}
+        size = (self.options.step_size or 0) * state.pace
+        sizes = [size, 0, 0] if self.options.optimizer == "sgd" else [0, size, critic]
+        return {"local_step": self.decay(state) * np.array(sizes)}
 
     def batch(self, round: int) -> int:
         """The episodes that each agent plays."""
-        return self.options.episodes
+        return self.options.episodes * self.options.local_steps
 
     def done(self, state: ServerState) -> float:
         """The share of the run that lies behind."""
@@ -137,7 +157,7 @@ class FedReinforce(Algorithm):
     def moved(self, state: ServerState, move: Floats, memory: State) -> tuple[ServerState, float]:
         """The state after the policy's `move` is scaled to a step, and its size. If it overflows, nothing changes."""
         options, decay = self.options, self.decay(state) * state.pace
-        step_size = (options.step_size or 0) * decay
+        step_size = (options.step_size or 0) * decay * options.local_steps
         if options.max_kl:
             probes = draw_probes(self.model, state.moments["pooled"], generator(options.seed, "probes", state.round))
             step_size *= share_within(
@@ -160,12 +180,17 @@ class FedReinforce(Algorithm):
         """With the round's steps and moments added, if they were asked for."""
         if "steps" in reports.values:
             most = self.batch(state.round) * self.task.horizon
-            state = state._replace(steps=state.steps + float(np.clip(middle(reports.values["steps"]), 1, most)))
+            state = self.spent(state, float(np.clip(middle(reports.values["steps"]), 1, most)))
         if "observation_mean" not in reports.values:
             return state
+        reports = self.defence.believable(reports)
         reported = reports.values["observation_mean"], reports.values["observation_variance"]
         absent = self.defence.stand_ins(len(reports.agents))
         return state._replace(moments=add_round(state.moments, *reported, self.options.scaling, absent))
+
+    def spent(self, state: ServerState, steps: float) -> ServerState:
+        """After each agent that was asked has taken so many steps."""
+        return state._replace(steps=state.steps + steps * (self.options.asked / self.options.agents))
 
     def rescaled(self, state: ServerState) -> ServerState:
         """With the scaling of its moments. After a warm start, the first layer undoes the change."""

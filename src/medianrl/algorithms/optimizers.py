@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from medianrl.core.arrays import Floats, Singles, State
+from medianrl.core.arrays import Floats, Singles, State, join_states, state_of
 from medianrl.core.errors import InputError
 from medianrl.engine.compiling import kernel, one_thread
 from medianrl.models.likelihood import divergence
 from medianrl.models.model import Model
+from medianrl.options.plugins import build_named, checked_reals, copy_state, label, required_arguments, with_state
+from medianrl.options.schema import OPTIMIZER_NAMES
 
 _KEPT, _DAMPING = 0.99, 0.01
 _WIDEST, _WIDEST_TURNED = 1024, 384
@@ -47,11 +49,24 @@ OPTIMIZERS = {
     "rmsprop": Optimizer(_start_adam, partial(_adam, 0.0)),
     "adam": Optimizer(_start_adam, partial(_adam, 0.9)),
     "sgd": Optimizer(lambda size: {}, lambda gradient, state: (gradient, state)),
+    "normalized": Optimizer(lambda size: {}, lambda gradient, state: (gradient / (math.hypot(*gradient) or 1), state)),
 }
 
 
-def choose_optimizer(name: str, *models: Model) -> Optimizer:
+def _users(function: Callable[..., Any], gradient: Floats, state: State) -> tuple[Floats, State]:
+    """`function(gradient) -> move`, or `function(gradient, state) -> (move, state)`."""
+    owner, own = f"optimizer {label(function)}", state_of(state, "optimizer")
+    if required_arguments(function) > 1:
+        move, own = with_state(owner, function(gradient.copy(), copy_state(owner, own)), "move")
+    else:
+        move = function(gradient.copy())
+    return checked_reals(owner, move, gradient.shape), join_states({"optimizer": own})
+
+
+def choose_optimizer(name: Any, *models: Model) -> Optimizer:
     """For the parameters of the `models`, laid end to end."""
+    if name not in OPTIMIZER_NAMES:
+        return Optimizer(lambda size: {}, partial(_users, build_named("optimizer", name, {})))
     if name in OPTIMIZERS:
         return OPTIMIZERS[name]
     blocks = tuple(block for model in models for block in model.blocks)

@@ -11,7 +11,15 @@ import numpy as np
 from medianrl.aggregators.audit import Look
 from medianrl.algorithms.base import NO_STEP, SCALED_CLIP, ServerState, Update
 from medianrl.algorithms.defence import Admitted, build_defence, middle
-from medianrl.algorithms.fedreinforce import SAFEGUARDS, STEPPING, FedReinforce, steady_share, with_guards
+from medianrl.algorithms.fedreinforce import (
+    SAFEGUARDS,
+    SAVINGS,
+    STEPPING,
+    FedReinforce,
+    steady_share,
+    wanted_fields,
+    with_guards,
+)
 from medianrl.algorithms.optimizers import choose_optimizer
 from medianrl.algorithms.scaling import add_round
 from medianrl.core.arrays import Floats, State, join_states, state_of
@@ -20,6 +28,7 @@ from medianrl.core.messages import Request
 from medianrl.core.spaces import Box
 from medianrl.core.streams import generator
 from medianrl.envs.task import Task
+from medianrl.learners.critic import critic_for
 from medianrl.learners.ppo import PPOLearner
 from medianrl.models.model import Model, Policy
 from medianrl.options.schema import MOST_ROUNDS, Options
@@ -49,17 +58,19 @@ class PPO(FedReinforce):
     own_options = (
         *STEPPING,
         *SAFEGUARDS,
+        *SAVINGS,
         *("forever", "segment", "epochs", "minibatches", "clip_range", "entropy_bonus", "unroll", "log_info"),
     )
-    takes_critic = False
+    takes_critic, learner_type = False, PPOLearner
 
     def __init__(self, options: Options, task: Task, model: Model, agents: int) -> None:
         assert options.segment
         self.options, self.task, self.model, self._segment = options, task, model, options.segment
-        self.learner = learner = PPOLearner(model, options)
-        self._critic, self._looks = learner.critic, options.epochs * min(options.minibatches, options.segment)
-        unasked = () if options.scale_observations or options.max_kl else ("observation_mean", "observation_variance")
-        self.fields = {name: shape for name, shape in learner.offers().items() if name not in unasked}
+        self.learner = self.learner_type(model, options)
+        self._critic, self.fields = critic_for(model), wanted_fields(self.learner, options)
+        self._looks = math.ceil(options.epochs * min(options.minibatches, options.segment) / options.local_steps)
+        self._budget = (options.steps_per_agent or math.inf) * options.agents / options.asked
+        """The steps of an agent that is asked in every round."""
         self.optimizer = choose_optimizer(options.optimizer, model, self._critic)
         self.defence = build_defence(options, agents)
         self._pace = np.ones(model.size)
@@ -78,7 +89,8 @@ class PPO(FedReinforce):
             raise InputError(f"segment: {segment:,} is more than the {budget:,} steps_per_agent")
         if (options.given("minibatches") or 0) > segment:
             raise InputError(f"minibatches: {options.minibatches} is more than a segment's {segment} steps")
-        options = with_guards(options).with_defaults(segment=segment, rounds=min(-(-budget // segment), MOST_ROUNDS))
+        rounds = min(-(-budget * options.agents // (segment * options.asked)), MOST_ROUNDS)
+        options = with_guards(options).with_defaults(segment=segment, rounds=rounds)
         options = options.with_defaults(minibatches=min(max(round(segment / _MINIBATCH), 2), 8))
         if options.init is None:
             options = options.with_defaults(hidden=(64, 64))
@@ -103,8 +115,9 @@ class PPO(FedReinforce):
 
     def request(self, state: ServerState) -> Request:
         look, extras = int(state.memory["look"]), {name: state.memory[name] for name in self.learner.takes()}
-        budget = self.options.steps_per_agent or math.inf
-        steps = 0 if look else self._segment if state.round * self._segment < budget else int(budget - state.steps)
+        left = self._budget - state.steps * self.options.agents / self.options.asked
+        steps = 0 if look else max(math.ceil(min(left - 1e-6, self._segment)), 1)
+        extras |= self.local_step(state, _STEP_SIZE)
         return Request(
             state.round, state.params, state.scaling, range(0), self.fields, steps=steps, look=look, extras=extras
         )
@@ -115,13 +128,12 @@ class PPO(FedReinforce):
 
     def done(self, state: ServerState) -> float:
         """All looks of a round take the same step size."""
-        budget = (self.options.steps_per_agent or math.inf) / self._segment
-        return (state.round - 1) / min(self.options.rounds, budget)
+        return (state.round - 1) / min(self.options.rounds, self._budget / self._segment)
 
     def update(self, state: ServerState, reports: Admitted) -> Update:
         """Below quorum, the round ends. The observations' scaling changes only then, so that the ratios stay true."""
         look, figures = int(state.memory["look"]), NO_STEP | {"divergence": math.nan}
-        state = state._replace(steps=state.steps + self.request(state).steps)
+        state = state if look else self.spent(state, self.request(state).steps)
         if len(reports.agents) < self.defence.quorum:
             return Update(self._next_round(state), figures | {"episodes": int(state.memory.get("episodes", 0))})
 
@@ -130,7 +142,7 @@ class PPO(FedReinforce):
         aggregate, logged = self.defence.judge(reports, state.round, state.rule, Look(is_last, self.whitening(state)))
         state = state._replace(rule=aggregate.state)
         if not look:
-            state = self._with_values(self.measured(state, reports), reports)
+            state = self._with_values(self.measured(state, reports), self.defence.believable(reports))
         with np.errstate(all="ignore"):
             figures["gradient_norm"] = math.sqrt(np.square(aggregate.vector).sum())
             if is_first:  # this gradient is for inputs and values of unknown scale
@@ -153,7 +165,7 @@ class PPO(FedReinforce):
     def step(self, state: ServerState, gradient: Floats) -> tuple[ServerState, float]:
         move, memory = self.optimizer.direction(gradient, state.memory)
         policy, critic = np.split(move, [self.model.size])
-        critic = state.memory["critic"] + _STEP_SIZE * self.decay(state) * critic
+        critic = state.memory["critic"] + _STEP_SIZE * self.decay(state) * self.options.local_steps * critic
         return self.moved(state, self._trust(state) * self._pace * policy, memory | {"critic": critic})
 
     def _trust(self, state: ServerState) -> float:

@@ -10,14 +10,13 @@ from medianrl.aggregators.rule import Aggregate
 from medianrl.algorithms.base import ServerState, Update
 from medianrl.algorithms.defence import Admitted
 from medianrl.algorithms.fedreinforce import EPISODIC, RIVAL_DEFAULTS, STEPPING, FedReinforce, within_budget
+from medianrl.algorithms.root import ServerPlayer
 from medianrl.core.arrays import Floats
 from medianrl.core.messages import Request
 from medianrl.core.streams import generator
 from medianrl.envs.task import Task
 from medianrl.learners.reinforce import Reinforce
 from medianrl.options.schema import Options
-from medianrl.sampling.evaluation import open_sampler
-from medianrl.sampling.sampler import Sampler
 
 
 class _VarianceReduced(FedReinforce):
@@ -36,16 +35,14 @@ class _VarianceReduced(FedReinforce):
     def last_step_chance(self, round: int) -> float: ...
 
     @cached_property
-    def _sampler(self) -> Sampler:
-        """The server plays the first agent's environment."""
-        return open_sampler(self.task, 1)
+    def _player(self) -> ServerPlayer:
+        return ServerPlayer(self.task, self.learner)
 
     def correction(self, request: Request, earlier: Floats) -> tuple[Floats, float, int]:
-        return self.learner.correction(request, earlier, self.options.importance == "step", self._sampler)
+        return self.learner.correction(request, earlier, self.options.importance == "step", self._player.sampler)
 
     def close(self) -> None:
-        if "_sampler" in vars(self):
-            self._sampler.close()
+        self._player.close()
 
     def start(self, params: Floats, scaling: Floats) -> ServerState:
         state = super().start(params, scaling)
@@ -80,7 +77,7 @@ class _VarianceReduced(FedReinforce):
 class FedPGBR(_VarianceReduced):
     """Fan et al. (2021). A round's batch is within a quarter of `episodes`: 12 to 20 for 16."""
 
-    own_options = (*EPISODIC, *STEPPING, "server_episodes", "importance", "ratio_limit")
+    own_options = (*EPISODIC, *STEPPING, "server_episodes", "importance", "ratio_limit", "participation", "outgoing")
     published: ClassVar = {"aggregator": "fedpg-filter", "importance": "step", "ratio_limit": 0.005}
     recursive = False
 
@@ -95,7 +92,7 @@ class FedPGBR(_VarianceReduced):
 class ByzPG(_VarianceReduced):
     """Jordan et al. (2024). A round lasts from one aggregate to the next."""
 
-    own_options = (*EPISODIC, *STEPPING, "server_episodes", "importance", "refresh")
+    own_options = (*EPISODIC, *STEPPING, "server_episodes", "importance", "refresh", "participation", "outgoing")
     published: ClassVar = {"episodes": 50, "step_size": 5e-4, "estimator": "gpomdp"}
     recursive = True
 

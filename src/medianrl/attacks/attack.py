@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from medianrl.core.arrays import Floats, Ints, State
 from medianrl.core.streams import generator
 from medianrl.engine.compiling import one_thread
-from medianrl.models.model import Policy
+from medianrl.models.model import Model, Policy
 from medianrl.options.parsing import Checked
 from medianrl.options.plugins import logged
 
@@ -45,6 +45,10 @@ class View:
     """The rule, with any stand-ins for the absent."""
     _stream: tuple[int, str]
     _ignores_axes: bool = False
+    recipient: int = -1
+    """The agent that gets these rows, or -1 for the server."""
+    _recalled: tuple[Floats, Ints] | None = None
+    """The rows that the server keeps for agents that it did not ask, and those agents."""
     figures: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -101,8 +105,10 @@ class View:
     @cached_property
     def _as_received(self) -> tuple[Floats, Ints, Ints]:
         """All rows in the order of their senders, those senders, and where the attackers' rows lie."""
-        order = self.senders.argsort()
-        return np.concatenate([self.honest, self.own])[order], self.senders[order], order.argsort()[len(self.honest) :]
+        earlier, unasked = self._recalled or (self.own[:0], self.senders[:0])
+        rows, senders = np.concatenate([earlier, self.honest, self.own]), np.concatenate([unasked, self.senders])
+        order = senders.argsort()
+        return rows[order], senders[order], order.argsort()[len(rows) - len(self.own) :]
 
     def aggregate(self, matrix: ArrayLike) -> Floats:
         """The server's rule on any rows, without advancing its state."""
@@ -138,14 +144,20 @@ class View:
 
 
 class Attack(Checked):
-    """An attack, whose fields are its parameters. A subclass defines `rows`, or `__call__` if it keeps state."""
+    """An attack, whose fields are its parameters.
+
+    A subclass defines `rows`, or `__call__` if it keeps state, or any of the methods that alter experience.
+    """
 
     def check_fit(self, agents: int, actions: int) -> None:
         """Refuse a parameter that names an agent or an action that the run lacks."""
 
+    def check_model(self, model: Model) -> None:
+        """Refuse spaces that it cannot attack."""
+
     def rows(self, view: View) -> Any:
         """One row per attacker, or None to send nothing."""
-        raise NotImplementedError
+        return view.own
 
     def __call__(self, view: View, state: State) -> tuple[Any, State]:
         return self.rows(view), state

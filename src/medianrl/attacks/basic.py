@@ -9,9 +9,13 @@ from medianrl.core.errors import InputError
 from medianrl.options.parsing import Real, Whole
 
 
-class NoAttack(Attack):
-    def rows(self, view: View) -> Floats:
-        return view.own
+class TwoFaced(Colluding):
+    """μ ∓ `shift` spreads along μ: the one to agents of odd number and to a server, and the other to the rest."""
+
+    shift: Real = Field(1.0, ge=0, le=1e6)
+
+    def row(self, view: View) -> Floats:
+        return view.mean + (-1) ** (view.recipient % 2) * self.shift * view.spread * unit(view.mean)
 
 
 class SignFlip(Attack):
@@ -39,20 +43,6 @@ class AverageZero(Colluding):
 
     def row(self, view: View) -> Floats:
         return -len(view.honest) / len(view.own) * view.mean
-
-
-class RandomAction(Attack):
-    """Honest gradients of episodes played with random actions."""
-
-    def rows(self, view: View) -> Floats:
-        return view.poisoned(random_actions=True)
-
-
-class RewardFlip(Attack):
-    """Honest gradients of episodes in which each reward r is -r."""
-
-    def rows(self, view: View) -> Floats:
-        return view.poisoned(reward_scale=-1.0)
 
 
 class NonFinite(Attack):
@@ -122,7 +112,7 @@ class Mimic(Attack):
 
     def check_fit(self, agents: int, actions: int) -> None:
         if self.agent is not None and self.agent >= agents:
-            raise InputError(f"attack mimic: agent: must be less than {agents} (got {self.agent})")
+            raise InputError(f"agent: must be less than {agents} (got {self.agent})")
 
     def __call__(self, view: View, state: State) -> tuple[Floats, State]:
         state = state or {"agent": np.array(view.senders[_outermost(view)] if self.agent is None else self.agent)}

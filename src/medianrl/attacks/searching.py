@@ -95,7 +95,7 @@ class Steer(Colluding):
 
     def check_fit(self, agents: int, actions: int) -> None:
         if self.action >= actions:
-            raise InputError(f"attack steer: action: must be less than {actions} (got {self.action})")
+            raise InputError(f"action: must be less than {actions} (got {self.action})")
 
     def row(self, view: View) -> Floats:
         place, direction = view.output_bias[self.action], np.zeros_like(view.mean)

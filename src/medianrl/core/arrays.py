@@ -27,3 +27,18 @@ def state_of(joined: State, owner: object) -> State:
 def rows_of(state: State, chosen: Any) -> State:
     """Some rows of a state whose arrays have a row for each agent."""
     return {name: rows[chosen] for name, rows in state.items()}
+
+
+def with_rows(state: State, chosen: Any, own: State, agents: int) -> State:
+    """`state` with `own` in the rows `chosen`. Where the others have no such array yet, they get zeros."""
+    whole = dict(state)
+    for name, rows in own.items():
+        fits = name in state and state[name].shape[1:] == rows.shape[1:]
+        whole[name] = state[name].copy() if fits else np.zeros((agents, *rows.shape[1:]), rows.dtype)
+        whole[name][chosen] = rows
+    return whole
+
+
+def without_owner(joined: State, owner: object) -> State:
+    """What `state_of` leaves."""
+    return {name: array for name, array in joined.items() if not name.startswith(f"{owner}/")}

@@ -1,6 +1,6 @@
 """What passes between the server and the agents."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,14 @@ Report = dict[str, Any]
 
 
 class Tampering(NamedTuple):
-    """How a simulated attacker alters its experience."""
+    """How a simulated attacker alters its experience. `sampling/tampering.py` says what each function gets."""
 
+    observe: Callable[..., Any] | None = None
+    act: Callable[..., Any] | None = None
+    reward: Callable[..., Any] | None = None
     random_actions: bool = False
-    reward_scale: float = 1.0
+    line: Hashable = None
+    """A name, if it is played beside the agent's own experience and not in its place."""
 
 
 class Request(NamedTuple):
@@ -29,7 +33,7 @@ class Request(NamedTuple):
     fields: Fields
     rows: Ints | None = None
     """If `params` has a row for each of several policies: the row that each agent plays."""
-    tampering: Tampering = Tampering()
+    tampering: Tampering | None = None
     steps: int = 0
     """For a learner that plays segments in place of episodes: how many steps each agent is to play."""
     look: int = 0
@@ -39,6 +43,12 @@ class Request(NamedTuple):
     version: int = 0
     rollbacks: int = 0
     """What the policy is called, and how often the run has gone back. Experience from before that is of no use."""
+    serverless: bool = False
+    """Whether each agent sends its report to every other, so that a liar can tell each something else."""
+
+    def of_row(self, row: int) -> Request:
+        """The request as those who play that row of `params` have it."""
+        return self._replace(params=self.params[row], rows=None)
 
     @property
     def learnt(self) -> Floats:
@@ -58,4 +68,4 @@ class Replies(NamedTuple):
     """The agents that have no report, and are not at fault for that, with the reason."""
 
 
-NO_BATCH, NOT_ENROLLED = EXCUSES = "no batch", "not enrolled"
+NO_BATCH, NOT_ENROLLED, NOT_ASKED = EXCUSES = "no batch", "not enrolled", "not asked"

@@ -10,7 +10,7 @@ import cloudpickle
 
 from medianrl.aggregators.rules import Mean, build_rule
 from medianrl.aggregators.steps import Composed
-from medianrl.attacks.adversary import build_attack
+from medianrl.attacks.adversary import find_attack
 from medianrl.core import machine
 from medianrl.core.errors import NotApplicable, cause
 from medianrl.core.pool import Pool
@@ -56,7 +56,7 @@ def check_cell(options: Options, files: FileCache) -> CheckedCell:
         with make_plan(options.model_copy(update={"workers": 1})) as plan:
             contents: dict[str, Any] = {"env": plan.task.mdp} if isinstance(plan.task, TabularTask) else {}
     except NotApplicable:
-        build_attack(options.attack)  # a typo counts here too
+        find_attack(options.attack)  # a typo counts here too
         raise
     _check_liars(plan.options)
     if options.init is not None:

@@ -2,12 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from medianrl.core.arrays import Floats, Ints, State, rows_of
+from medianrl.core.errors import InputError
 from medianrl.core.messages import Fields, Replies, Request
 from medianrl.engine.compiling import kernel
 from medianrl.engine.lanes import WIDTH
@@ -27,12 +29,14 @@ class Learner(ABC):
 
     reads: ClassVar[tuple[str, ...]]
     """The options that it needs beside the seed. A fleet's server sends them to its agents."""
-    plays_segments: ClassVar[bool] = False
+    plays_segments: bool = False
     """Whether episodes go on from round to round, so that an agent had best stay with one worker."""
 
     def __init__(self, model: Model, options: Options) -> None:
         # It keeps no others, since it is pickled for Ray's workers.
-        self.options = Options.model_construct(**{name: getattr(options, name) for name in ("seed", *self.reads)})
+        self.options = Options.model_construct(
+            **{name: getattr(options, name) for name in ("seed", "gamma", *self.reads)}
+        )
         self.model = model
 
     @abstractmethod
@@ -47,8 +51,47 @@ class Learner(ABC):
     def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
         """Answer the request for `agents`, which are in order. Each array of `state` has a row for each of them.
 
-        The state is empty at first. An agent's report and next state do not depend on who else is in the call.
+        The state is empty at first, or zeros for an agent that is first asked after others. An agent's report and next
+        state do not depend on who else is in the call.
         """
+
+
+class Wrapper(Learner):
+    """A learner that adds something to another."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner, self.model, self.options = learner, learner.model, learner.options
+        self.plays_segments = learner.plays_segments
+
+    def offers(self) -> Fields:
+        return self.learner.offers()
+
+    def takes(self) -> Fields:
+        return self.learner.takes()
+
+
+def row_by_row(
+    learn: Callable[..., tuple[Replies, State]], request: Request, agents: Ints, state: State, sampler: Sampler
+) -> tuple[Replies, State]:
+    """For a request with several policies: the agents that play the same row go together."""
+    assert request.rows is not None
+    rows = request.rows[agents]
+    parts = {row: np.flatnonzero(rows == row) for row in np.unique(rows)}
+    shares = split(agents, state, list(parts.values()))
+    results = [learn(request.of_row(row), *share, sampler) for row, share in zip(parts, shares, strict=True)]
+    return merge(results, list(parts.values()))
+
+
+def replies_from(
+    request: Request, agents: Ints, columns: Mapping[str, Any], failures: dict[int, str], steps: int
+) -> Replies:
+    """From `columns`, which have a row for each agent."""
+    reports = {
+        agent: {"round": request.round} | {name: columns[name][row] for name in request.fields}
+        for row, agent in enumerate(agents.tolist())
+        if agent not in failures
+    }
+    return Replies(reports, failures, steps)
 
 
 def split(agents: Ints, state: State, parts: Sequence[Ints]) -> list[tuple[Ints, State]]:
@@ -61,8 +104,19 @@ def merge(results: Sequence[tuple[Replies, State]], parts: Sequence[Ints]) -> tu
     (replies, states), order = zip(*results, strict=True), np.concatenate(parts).argsort()
     reports = dict(sorted(item for each in replies for item in each.reports.items()))
     failures = {agent: cause for each in replies for agent, cause in each.failures.items()}
-    state = {name: np.concatenate([own[name] for own in states])[order] for name in states[0]}
+    state = {name: np.concatenate(_rows_named(name, states, parts))[order] for name in ChainMap(*states[::-1])}
     return Replies(reports, failures, sum(each.steps for each in replies)), state
+
+
+def _rows_named(name: str, states: Sequence[State], parts: Sequence[Ints]) -> list[Any]:
+    """Zeros for the agents that lack the array, as those do whose environments have failed so far."""
+    some = next(state[name] for state in states if name in state)
+    if any(state.get(name, some).shape[1:] != some.shape[1:] for state in states):
+        raise InputError(f"state: {name} must have the same shape for all agents")
+    return [
+        state[name] if name in state else np.zeros((len(part), *some.shape[1:]), some.dtype)
+        for state, part in zip(states, parts, strict=True)
+    ]
 
 
 def observed_moments(rows: Floats) -> Floats:

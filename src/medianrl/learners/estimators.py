@@ -29,8 +29,6 @@ class Estimator(NamedTuple):
     gamma: float
     baseline: bool
     step_bonus: float
-    reward_scale: float = 1.0
-    """Other than 1 only for a simulated attacker."""
 
 
 def weigh_steps(estimator: Estimator, groups: Ints, rewards: Any, lengths: Ints) -> Floats:
@@ -60,7 +58,7 @@ def _weigh_group(estimator: Estimator, rewards: Any, first: int, lengths: Ints, 
     for time in range(longest - 1, -1, -1):
         reward, row, later = rewards[time, first:], weights[time, first:], weights[time + 1, first:]
         for episode in range(count):
-            tail = estimator.reward_scale * reward[episode] + estimator.step_bonus + estimator.gamma * later[episode]
+            tail = reward[episode] + estimator.step_bonus + estimator.gamma * later[episode]
             row[episode] = tail if time < lengths[episode] else 0.0
     size = 0.0
     for episode in range(count):

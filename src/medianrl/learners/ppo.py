@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from medianrl.core.arrays import Floats, Ints, Singles, State, join_states, state_of
-from medianrl.core.messages import Fields, Replies, Request, Tampering
+from medianrl.core.messages import Fields, Replies, Request
 from medianrl.core.streams import generator, stream_key
 from medianrl.engine.compiling import kernel, subroutine
 from medianrl.learners.base import STEPS_AT_ONCE, Learner, merge, observed_moments, split
 from medianrl.learners.critic import critic_for
 from medianrl.models.likelihood import allowed_only, entropy_slope, log_likelihood
-from medianrl.models.model import RANDOM, SAMPLED, Forward, History, Model, Policy
+from medianrl.models.model import Forward, History, Model, Policy
 from medianrl.options.schema import Options
 from medianrl.sampling.sampler import Sampler, SegmentJob, Segments
 
@@ -68,9 +68,8 @@ class PPOLearner(Learner):
     def _play(
         self, request: Request, policy: Policy, agents: Ints, state: State, sampler: Sampler
     ) -> tuple[State, dict[int, str]]:
-        tampering, stream = request.tampering, stream_key(self.options.seed, "training", request.round)
-        job = SegmentJob(policy, stream, agents, request.steps, RANDOM if tampering.random_actions else SAMPLED)
-        job = job._replace(line=None if tampering == Tampering() else tampering, log_info=self.options.log_info)
+        stream = stream_key(self.options.seed, "training", request.round)
+        job = SegmentJob(policy, stream, agents, request.steps, log_info=self.options.log_info)
         segments, under_way, failures, info, behaviour = sampler.play_segments(job, state_of(state, "episode"))
         sound = np.array([agent not in failures for agent in agents.tolist()])
         for field in segments:
@@ -81,7 +80,7 @@ class PPOLearner(Learner):
         segments.masks[~sound] = True
         mean, variance = observed_moments(segments.observations)
         return {
-            **segments._replace(rewards=tampering.reward_scale * segments.rewards + self.options.step_bonus)._asdict(),
+            **segments._replace(rewards=segments.rewards + self.options.step_bonus)._asdict(),
             **join_states({"episode": under_way}),
             "round": np.where(sound, request.round, 0),
             "episodes": state.get("episodes", zeros) + ended,

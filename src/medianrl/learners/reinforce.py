@@ -1,8 +1,8 @@
 """The REINFORCE learner: how an honest agent turns whole episodes into a report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,11 @@ from medianrl.core.errors import AgentFailure
 from medianrl.core.messages import Fields, Replies, Request
 from medianrl.core.streams import stream_key
 from medianrl.engine.compiling import kernel
-from medianrl.learners.base import Learner, merge, observed_moments, split
+from medianrl.learners.base import Learner, observed_moments, replies_from, row_by_row
 from medianrl.learners.critic import equations_size, refit, temporal_differences
 from medianrl.learners.estimators import NAMES, Estimator, weigh_steps
-from medianrl.models.model import RANDOM, SAMPLED, Batch, Model, Policy
+from medianrl.models.model import Batch, Model, Policy
+from medianrl.options.plugins import checked_reals, label
 from medianrl.sampling.sampler import Job, Sampler
 
 _NOTHING = np.empty((0, 0))
@@ -37,21 +38,33 @@ class _Sums(NamedTuple):
     """The critic's."""
 
 
+class Episodes(NamedTuple):
+    """Up to 128 episodes of one agent. Past an episode's end, rewards and weights are zero."""
+
+    rewards: Floats
+    """[step, episode]"""
+    lengths: Ints
+    weights: Floats
+    """[step, episode]: what the estimator gives each step."""
+
+
 class Reinforce(Learner):
-    reads = ("estimator", "gamma", "baseline", "step_bonus", "momentum", "critic", "trace", "horizon")
+    reads: ClassVar[tuple[str, ...]] = (
+        *("estimator", "gamma", "baseline", "step_bonus", "momentum", "critic", "trace", "horizon"),
+    )
+    weigh: Callable[[Episodes], Any] | None = None
+    """A subclass's method, which gives each step a weight of its own."""
 
     def offers(self) -> Fields:
         return report_fields(self.model, measuring=True, counting=True)
 
     def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
         if request.rows is not None:
-            return self._row_by_row(request, agents, state, sampler)
-        options, tampering = self.options, request.tampering
-        policy, stream = Policy(self.model, request.params, request.scaling), self._stream("training", request)
-        mode, measuring = RANDOM if tampering.random_actions else SAMPLED, "observation_mean" in request.fields
-        job = Job(policy, stream, agents, request.episodes, mode, recording=True, measuring=measuring)
+            return row_by_row(self, request, agents, state, sampler)
+        options, measuring = self.options, "observation_mean" in request.fields
+        job = self.job("training", request, agents)._replace(measuring=measuring)
         critics = state.get("critic", np.zeros((len(agents), options.critic)))
-        summed = partial(self._sum_batch, job, self._estimator(tampering.reward_scale), critics)
+        summed = partial(self._sum_batch, job, critics)
         sums, returns, steps, failures = _sum_by_agent(sampler, job, summed, self._sizes(job, options.critic))
 
         gradients = sums.gradients / len(job.episodes)
@@ -65,69 +78,88 @@ class Reinforce(Learner):
         columns = {"gradient": gradients, "mean_return": (returns / len(job.episodes)).tolist()}
         columns["steps"], columns["observation_mean"] = steps, sums.moments[:, 0::2]
         columns["observation_variance"] = sums.moments[:, 1::2] / np.maximum(steps, 1)[:, None]
-        reports = {
-            agent: {"round": request.round} | {name: columns[name][row] for name in request.fields}
-            for row, agent in enumerate(agents.tolist())
-            if agent not in failures
-        }
-        return Replies(reports, failures, int(steps.sum())), state
+        return replies_from(request, agents, columns, failures, int(steps.sum())), state
 
-    def _row_by_row(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
-        """The agents that play the same row of the parameters go together."""
-        assert request.rows is not None
-        rows = request.rows[agents]
-        parts = {row: np.flatnonzero(rows == row) for row in np.unique(rows)}
-        requests = [request._replace(params=request.params[row], rows=None) for row in parts]
-        shares = split(agents, state, list(parts.values()))
-        results = [self(own, *share, sampler) for own, share in zip(requests, shares, strict=True)]
-        return merge(results, list(parts.values()))
-
-    def _sum_batch(self, job: Job, estimator: Estimator, critics: Floats, batch: Batch) -> _Sums:
+    def _sum_batch(self, job: Job, critics: Floats, batch: Batch) -> _Sums:
         """Weigh the steps, and sum their scores."""
         options, trace = self.options, batch.tape or self.model.trace(job.policy, batch, job.mode)
-        rewards, equations = batch.rewards, _NOTHING
+        rewards, equations, estimator = batch.rewards, _NOTHING, self._estimator
         if options.critic:
             own, horizon = critics[job.agents.searchsorted(batch.groups[:, 0])], options.horizon or 0
             rewards, equations = temporal_differences(batch, trace.inputs(), own, estimator, options.trace, horizon)
             estimator = estimator._replace(gamma=estimator.gamma * options.trace, step_bonus=0.0)
-        gradients = trace.gradients(weigh_steps(estimator, batch.groups, rewards, batch.lengths))
+        weights = weigh_steps(estimator, batch.groups, rewards, batch.lengths)
+        gradients = trace.gradients(self._reweighed(batch, weights))
         return _Sums(gradients, _moments(batch) if job.measuring else _NOTHING, equations)
+
+    def _reweighed(self, batch: Batch, weights: Floats) -> Floats:
+        if not self.weigh:
+            return weights
+        assert batch.rewards is not None
+        for count, end in zip(batch.groups[:, 2], batch.groups[:, 2].cumsum(), strict=True):
+            lengths = batch.lengths[end - count : end]
+            own, live = np.s_[: lengths.max(), end - count : end], np.arange(lengths.max())[:, None] < lengths
+            episodes = Episodes(np.where(live, batch.rewards[own], np.float64(0)), lengths.copy(), weights[own].copy())
+            weights[own] = checked_reals(f"learner {label(self.weigh)}", self.weigh(episodes), live.shape)
+        return weights
+
+    def combination(
+        self, job: Job, sampler: Sampler, terms: Sequence[tuple[float, Floats | None]], per_step: bool = False
+    ) -> Combination:
+        """Play the job, and add up each term's factor times w g(its parameters). None stands for the job's own.
+
+        w is the importance weight of each step, or of each episode.
+        """
+        ratios = []
+
+        def combine(batch: Batch) -> _Sums:
+            tape: Any = batch.tape or self.model.trace(job.policy, batch, job.mode)
+            weights, total = weigh_steps(self._estimator, batch.groups, batch.rewards, batch.lengths), 0.0
+            for index, (factor, params) in enumerate(terms, 1):
+                own = tape
+                if params is not None:
+                    network = self.model.pack(params, job.policy.scaling)
+                    own, ratio = (tape if index == len(terms) else tape.copy()).under(network, per_step)
+                    ratios.append(ratio)
+                total = total + factor * own.gradients(weights)
+            return _Sums(np.asarray(total))
+
+        sums, returns, steps, failures = _sum_by_agent(sampler, job, combine, self._sizes(job, 0))
+        weight = float(np.concatenate(ratios).mean()) if ratios else 1.0
+        return Combination(sums.gradients / len(job.episodes), returns / len(job.episodes), steps, failures, weight)
 
     def correction(
         self, request: Request, earlier: Floats, per_step: bool, sampler: Sampler
     ) -> tuple[Floats, float, int]:
-        """For a server's own episodes: g(its parameters) - w g(the `earlier` ones), the mean of w, and the steps taken.
-
-        The importance weight w is that of each step, or of each episode.
-        """
-        policy, then = (Policy(self.model, params, request.scaling) for params in (request.params, earlier))
-        job = Job(policy, self._stream("server", request), np.zeros(1, np.int64), request.episodes, recording=True)
-        ratios = []
-
-        def difference(batch: Batch) -> _Sums:
-            tape: Any = batch.tape or self.model.trace(policy, batch, job.mode)
-            weights = weigh_steps(self._estimator(), batch.groups, batch.rewards, batch.lengths)
-            gradients = tape.gradients(weights)
-            tape, own_ratios = tape.under(then.packed, per_step)
-            ratios.append(own_ratios)
-            return _Sums(gradients - tape.gradients(weights))
-
-        sums, _, steps, failures = _sum_by_agent(sampler, job, difference, self._sizes(job, 0))
-        for failure in failures.values():
+        """For a server's own episodes: g(its parameters) - w g(the `earlier` ones), the mean of w, and the steps."""
+        job = self.job("server", request, np.zeros(1, np.int64))
+        found = self.combination(job, sampler, [(1.0, None), (-1.0, earlier)], per_step)
+        for failure in found.failures.values():
             raise AgentFailure(f"the server's environment failed: {failure}")
-        return sums.gradients[0] / len(job.episodes), float(np.concatenate(ratios).mean()), int(steps[0])
+        return found.gradients[0], found.mean_weight, int(found.steps[0])
 
-    def _estimator(self, reward_scale: float = 1.0) -> Estimator:
+    @property
+    def _estimator(self) -> Estimator:
         options = self.options
-        return Estimator(
-            NAMES.index(options.estimator), options.gamma, options.baseline, options.step_bonus, reward_scale
-        )
+        return Estimator(NAMES.index(options.estimator), options.gamma, options.baseline, options.step_bonus)
 
-    def _stream(self, purpose: str, request: Request) -> int:
-        return stream_key(self.options.seed, purpose, request.round)
+    def job(self, purpose: str, request: Request, agents: Ints) -> Job:
+        policy = Policy(self.model, request.params, request.scaling)
+        stream = stream_key(self.options.seed, purpose, request.round)
+        return Job(policy, stream, agents, request.episodes, recording=True)
 
     def _sizes(self, job: Job, critic: int) -> tuple[int, ...]:
         return self.model.size, 2 * self.model.observations.size * job.measuring, equations_size(critic)
+
+
+class Combination(NamedTuple):
+    """Means over episodes, and the count of their steps, with a row for each agent."""
+
+    gradients: Floats
+    returns: Floats
+    steps: Floats
+    failures: dict[int, str]
+    mean_weight: float
 
 
 def _moments(batch: Batch) -> Floats:

@@ -37,7 +37,7 @@ class Actor(Protocol):
     def act(self, rows: Floats, counter: int = 0, masks: Flags | None = None) -> bool:
         """Act on a row of observations per episode, with the noise of that `counter`. False if one is not finite.
 
-        `masks[episode, choice]` says what is allowed.
+        `masks[episode, choice]` says what is allowed. An attacker's actor may overwrite `rows`, so record them after.
         """
 
 

@@ -66,6 +66,17 @@ class Tape:
         tile, lane = np.divmod(find_places(self.lengths).columns, WIDTH)
         return self._rows(first, count)[tile, :, lane]
 
+    def observations(self, steps: tuple[Ints, Ints], size: int) -> Floats:
+        """Of the `steps`, which are given as (times, episodes), before any scaling."""
+        tile, lane = np.divmod(find_places(self.lengths).columns[steps], WIDTH)
+        return self._rows(0, size)[tile, :, lane].astype(np.float64)
+
+    def copy(self) -> Tape:
+        used = (find_places(self.lengths).width + WIDTH) * self.network.rows
+        tiles = lane_buffer(used)
+        tiles[: min(used, len(self.tiles))] = self.tiles[:used]
+        return replace(self, tiles=tiles)
+
     def _rows(self, first: int, count: int) -> Singles:
         """A view of some of the tiles' rows, as [tile, row, lane]."""
         size = self.network.rows * WIDTH

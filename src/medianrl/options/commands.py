@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from medianrl.options.parsing import Checked, Real, Whole, as_numbers, plain_value
+from medianrl.options.parsing import Checked, Real, Whole, as_list, as_numbers, plain_value
 from medianrl.options.schema import Agents, Chance, Episodes, Folder, Horizon, Keywords, Seed, Workers
 
 MOST_SEEDS, EVALUATION_EPISODES = 10_000, 100
@@ -51,6 +51,10 @@ class Resumption(Checked):
     aggregator: Any = Field(None, description="likewise")
     attack: Any = Field(None, description="likewise")
     policy: Any = Field(None, description="likewise")
+    algorithm: Any = Field(None, description="likewise")
+    optimizer: Any = Field(None, description="likewise")
+    outgoing: Any = Field(None, description="likewise")
+    pre_aggregation: Any = Field(None, description="likewise")
     torch_device: str | None = Field(None, description="where a PyTorch network runs (default: cpu)")
 
 
@@ -109,6 +113,11 @@ class Sweeping(Checked):
     seed: Seed = Field(0, le=2**62, description="the first seed, if seeds is a count")
     evaluation_episodes: Episodes = Field(EVALUATION_EPISODES, description="fresh episodes that judge each run")
     greedy: bool = Field(False, description="judge the policy's likeliest actions instead of sampled ones")
+    level: Real | None = Field(None, description="count the steps to this return (default: a cell's target_return)")
+    metrics: Annotated[tuple[Any, ...], BeforeValidator(as_list)] = Field(
+        (), max_length=100, description="your own module:function, from a finished run to a number or a dict of them"
+    )
+    keep_policies: bool = Field(False, description="save each run's policy in the sweep's folder")
     workers: Workers | None = Field(None, description="runs at a time (default: all cores)")
     ray: str | None = Field(None, description="the address of a Ray cluster to share the runs out on")
     out: Folder | None = Field(None, description="the sweep's folder (default: runs/ and the file's name)")
@@ -138,6 +147,8 @@ class Reporting(Checked):
     failed_below: Real | None = Field(
         None, description="a seed that ends below this failed (default: halfway from the start to the best cell)"
     )
+    score: Literal["return", "worst_agent", "area"] = Field("return", description="the column that ranks the runs")
+    against: str | None = Field(None, description="the method that the others are compared with (default: the first)")
     x_axis: Literal["episodes", "round", "steps"] = Field("episodes", description="of the learning curves")
     out: Folder | None = Field(None, description="the report's folder (default: report/ in the sweep's)")
 
@@ -168,11 +179,11 @@ AGENT_OPTIONS = ("env", "env_args", "one_instance")
 SPACES_OPTIONS = ("env", "env_args", "horizon")
 # A run's options that have no meaning on a server, with the reason.
 SIMULATION_OPTIONS = {
-    **dict.fromkeys(("byzantine", "attack", "attackers"), "stage a drill with `join --attack` instead"),
+    **dict.fromkeys(("byzantine", "attack", "attackers", "secret_coins"), "stage a drill with `join --attack` instead"),
     **dict.fromkeys(("agent_env_args", "one_instance"), "each agent names its own environment when it joins"),
     "ray": "a fleet's agents run where they join from",
 }
-SERVED_ALGORITHMS = ("gm-fedreinforce", "ppo", "certified")
+SERVED_ALGORITHMS = ("gm-fedreinforce", "ppo", "certified", "res-nharpg")
 
 
 class Enrolment(Checked):
@@ -223,6 +234,8 @@ class Joining(Checked):
     seed: Seed | None = Field(None, description="decides this agent's episodes (default: a secret one)")
     policy: Any = Field(None, description="module:factory, if the run trains a PyTorch module of your own")
     torch_device: str = Field("cpu", description="where a PyTorch network runs, such as cuda")
+    algorithm: Any = Field(None, description="module:Name, if the run's algorithm has a learner of your own")
+    outgoing: Any = Field(None, description="what to do to each gradient before sending (default: as the server says)")
     attack: Any = Field(None, description="a drill: lie with this attack, such as sign-flip, or your own module:name")
     patience: Seconds = Field(3600.0, description="seconds without a server before it gives up")
     stay: bool = Field(False, description="when the run ends, wait for the next one, or for a certify")

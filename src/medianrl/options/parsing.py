@@ -74,7 +74,7 @@ def as_numbers(given: Any) -> Any:
 
 
 def as_list(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
+    return [given] if isinstance(given, str) or callable(given) else given
 
 
 def as_path(given: Any) -> Any:
@@ -113,6 +113,8 @@ class Checked(BaseModel):
         except ValidationError as failure:
             error = failure.errors()[0]
             name = str(error["loc"][0])
+            if isinstance(own := error.get("ctx", {}).get("error"), InputError):
+                raise InputError(f"{name}: {own}") from None
             if choices := cls.choices(name):
                 raise InputError(f"{name}: {unknown_name('name', error['input'], choices)}") from None
             raise InputError(f"{name}: {explain(error)}") from None

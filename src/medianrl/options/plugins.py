@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial, reduce
 from importlib import import_module, invalidate_caches
 from numbers import Real
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from medianrl.core.arrays import State
+from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import InputError, cause, unknown_name
 from medianrl.core.signals import SIGNAL_EXIT_CODES
 from medianrl.options.parsing import Checked, call_keywords
@@ -78,33 +78,66 @@ def names_code(given: Any) -> bool:
     return isinstance(given, str) and bool(re.fullmatch(r"[\w.]+:[\w.]+", given)) and not Path(given).exists()
 
 
-def build_named[Piece: Checked](option: str, given: Any, known: Mapping[str, type[Piece]]) -> Any:
-    """Build a `known` piece from `name(key=value, ...)`, or else the user's callable. A class is instantiated."""
-    keywords: dict[str, Any] = {}
-    if isinstance(given, str):
-        name, bracket, rest = given.partition("(")
-        name = name.strip()
-        if name not in known and ":" not in name:
-            raise InputError(f"{option}: {unknown_name('name', name, known)}")
-        keywords = parameters_in(option, name, bracket + rest)
+def find_named(option: str, given: Any, known: Collection[str]) -> tuple[Any, dict[str, Any]]:
+    """From `name(key=value, ...)`: a `known` name or the user's object, and the parameters."""
+    if not isinstance(given, str):
+        return given, {}
+    name, bracket, rest = given.partition("(")
+    name = name.strip()
+    if name not in known and ":" not in name:
+        raise InputError(f"{option}: {unknown_name('name', name, known)}")
+    keywords = parameters_in(option, name, bracket + rest)
+    return name if name in known else import_named(option, name), keywords
+
+
+def build_named[Piece: Checked](
+    option: str, given: Any, known: Mapping[str, type[Piece]], hooks: Collection[str] = ()
+) -> Any:
+    """Build a `known` piece from `name(key=value, ...)`, or else the user's callable. A class is instantiated.
+
+    Any method among `hooks` can take the place of being callable.
+    """
+    found, keywords = find_named(option, given, known)
+    if isinstance(found, partial) and inspect.isclass(found.func) and not found.args:
+        found, keywords = found.func, found.keywords | keywords
+    if isinstance(found, str) and isinstance(given, str) and found in known:
         try:
-            if name in known:
-                return known[name].check(keywords, "parameter")
+            return known[found].check(keywords, "parameter")
         except InputError as error:
-            raise InputError(f"{option} {name}: {error}") from None
-        given = import_named(option, name)
-    is_class = inspect.isclass(given)
-    if callable(given) and not is_class and not keywords:
-        return given
+            raise InputError(f"{option} {found}: {error}") from None
+    is_class = inspect.isclass(found)
+    if not is_class and not keywords and (callable(found) or any(hasattr(found, hook) for hook in hooks)):
+        return found
     try:
-        signature = inspect.signature(given)
+        signature = inspect.signature(found)
         (signature.bind if is_class else signature.bind_partial)(**keywords)
     except TypeError as error:
-        raise InputError(f"{option} {label(given)}: {error}") from None
-    piece = given(**keywords) if is_class else partial(given, **keywords)
-    if not callable(piece) and not isinstance(piece, tuple(known.values())):
-        raise InputError(f"{option} {label(given)}: the class needs a __call__ method")
+        raise InputError(f"{option} {label(found)}: {error}") from None
+    piece = found(**keywords) if is_class else partial(found, **keywords)
+    if not (callable(piece) or any(hasattr(piece, hook) for hook in hooks)):
+        raise InputError(f"{option} {label(found)}: the class needs a __call__ method")
     return piece
+
+
+def declared(piece: Any, name: str) -> Any:
+    """An attribute of a user's function or object, or None."""
+    return getattr(piece, name, None) or (declared(piece.func, name) if isinstance(piece, partial) else None)
+
+
+def checked_reals(owner: str, given: Any, shape: tuple[int, ...]) -> Floats:
+    """What a user's code returned, as a new array."""
+    array = np.asarray(given)
+    if array.shape != shape or array.dtype.kind not in "biuf":
+        count = " x ".join(map(str, shape))
+        raise InputError(f"{owner}: must return {count} real numbers, not {array.dtype} of shape {array.shape}")
+    return array.astype(np.float64)
+
+
+def with_state(owner: str, result: Any, name: str) -> tuple[Any, State]:
+    """Check the `(name, state)` that a user's code returned."""
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise InputError(f"{owner}: takes a state, so it must return ({name}, state)")
+    return result[0], copy_state(owner, result[1])
 
 
 def label(piece: Any) -> str:
@@ -129,7 +162,8 @@ def refuse_placeholders(options: Options, *names: str) -> None:
         value = getattr(options, name)
         tables = value if name == "agent_env_args" else [value] if name == "env_args" else []
         held = any(isinstance(item, str) and item == PLACEHOLDER for table in tables for item in table.values())
-        if held or (isinstance(value, str) and value.startswith("<")):
+        texts = value if name == "pre_aggregation" else [value]
+        if held or any(isinstance(text, str) and text.startswith("<") for text in texts):
             raise InputError(
                 f"{name}: the run was given a Python object or a spaces file, which is not stored;"
                 f" give it again, as {name}=... in Python or as --{name.replace('_', '-')}"

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
+from medianrl.core.errors import InputError, unknown_name
 from medianrl.options.parsing import Checked, Real, Whole, as_keyword_list, as_keywords, as_list, as_numbers, as_path
 
 MOST_EPISODES = MOST_ROUNDS = 10_000_000
@@ -19,8 +20,23 @@ Horizon = Annotated[Whole, Field(ge=1, le=10_000_000)]
 Chance = Annotated[Real, Field(ge=1e-100, lt=1)]
 Positive = Annotated[Real, Field(gt=0, le=1e30)]
 Folder = Annotated[Path, BeforeValidator(as_path)]
+ALGORITHM_NAMES = ("gm-fedreinforce", "ppo", "certified", "fedpg-br", "byzpg", "res-nharpg", "decbyzpg", "ensemble")
+OPTIMIZER_NAMES = ("rmsprop", "soap", "shampoo", "adam", "normalized", "sgd")
+PLUG_INS = ("aggregator", "attack", "algorithm", "optimizer", "outgoing")
+"""The options that take a built-in piece's name, or the user's code. So does each entry of `pre_aggregation`."""
+EXPERIENCE_HOOKS = ("alter_observations", "alter_actions", "alter_rewards")
+"""The methods with which an attack alters experience."""
 Activation = Literal["tanh", "relu"]
 Keywords = Annotated[dict[str, Any], BeforeValidator(as_keywords)]
+
+
+def _name_or_callable(given: Any) -> Any:
+    if isinstance(given, Mapping) and isinstance(given.get("name"), str):
+        parameters = ", ".join(f"{key}={value!r}" for key, value in given.items() if key != "name")
+        return f"{given['name']}({parameters})" if parameters else given["name"]
+    if isinstance(given, str) or callable(given) or any(hasattr(given, hook) for hook in EXPERIENCE_HOOKS):
+        return given
+    raise ValueError("must be a name, a table with a name and parameters, or a callable")
 
 
 class Options(Checked):
@@ -44,6 +60,11 @@ class Options(Checked):
     rounds: Whole = Field(100, ge=1, le=MOST_ROUNDS, description="rounds of training; a budget of steps sets its own")
     forever: bool = Field(False, description="for serve: no last round, and bounded logs; it makes ppo the default")
     target_return: Real | None = Field(None, description="stop after the first round whose return reaches this")
+    evaluate_every: Real | None = Field(
+        None, gt=0, le=MOST_ROUNDS, description="rounds between clean evaluations; below 1, a share of the run"
+    )
+    curve_episodes: Episodes = Field(20, description="the episodes of each such evaluation")
+    greedy: bool = Field(False, description="evaluate the likeliest actions instead of sampled ones")
     gamma: Discount = Field(0.99, description="discount")
     horizon: Horizon | None = Field(
         None, description="cap on an episode's steps (default: the environment's, or 10,000)"
@@ -76,8 +97,9 @@ class Options(Checked):
         None, description="bound on observations, after scaling (default: 10 if scaled, 1 if certified, else none)"
     )
 
-    algorithm: Literal["gm-fedreinforce", "ppo", "certified", "fedpg-br", "byzpg", "ensemble"] = Field(
-        "gm-fedreinforce", description="how the agents learn; ppo is the default for Gymnasium's environments"
+    algorithm: Any = Field(
+        "gm-fedreinforce",
+        description=f"{', '.join(ALGORITHM_NAMES)}, or your own module:Name; ppo is the default for Gymnasium",
     )
     estimator: Literal["standardised", "reinforce", "gpomdp", "per-episode"] = Field(
         "standardised", description="how agents weigh their steps"
@@ -89,8 +111,8 @@ class Options(Checked):
     )
     trace: Discount = Field(1.0, description="with a critic: 1 trusts the rewards seen, less trusts the critic more")
     step_bonus: Real = Field(0.0, description="added to every step's reward for learning, never to reported returns")
-    optimizer: Literal["rmsprop", "soap", "shampoo", "adam", "sgd"] = Field(
-        "rmsprop", description="how the server steps"
+    optimizer: Any = Field(
+        "rmsprop", description=f"how the server steps: {', '.join(OPTIMIZER_NAMES)}, or your own module:name"
     )
     step_size: Real | None = Field(
         None, gt=0, description="the first round's step size (default: by the policy's width; 0.01 for 16)"
@@ -103,6 +125,11 @@ class Options(Checked):
     )
     guard: bool | None = Field(
         None, description="undo steps after which the return falls clearly (default: on for serve, and after init)"
+    )
+    participation: Real = Field(1.0, gt=0, le=1, description="the share of the agents that is asked in a round")
+    local_steps: Whole = Field(1, ge=1, le=1000, description="an agent's own steps before it reports")
+    outgoing: Any = Field(
+        None, description="what an agent does to its gradient before sending: top-k, sign, or your own module:name"
     )
 
     segment: Whole | None = Field(
@@ -121,14 +148,18 @@ class Options(Checked):
     budget: Whole | None = Field(
         None, ge=1, le=10**15, description="certified: most episodes per agent (default: by agents and horizon)"
     )
-    server_episodes: Episodes = Field(4, description="fedpg-br, byzpg: the server's own episodes for each of its steps")
+    server_episodes: Episodes = Field(4, description="fedpg-br, byzpg, decbyzpg: the episodes of each correction")
     importance: Literal["episode", "step"] = Field(
-        "episode", description="fedpg-br, byzpg: one importance weight for each episode, or for each step"
+        "episode", description="fedpg-br, byzpg, decbyzpg: one importance weight per episode, or per step"
     )
     ratio_limit: Real = Field(
         0.0, ge=0, description="fedpg-br: end a round's steps once the mean weight is this far from 1; 0 never does"
     )
-    refresh: Real = Field(0.2, ge=0.001, le=1, description="byzpg: the chance that a step asks the agents again")
+    refresh: Real = Field(0.2, ge=0.001, le=1, description="byzpg, decbyzpg: the chance that a step takes a full batch")
+    agreements: Whole = Field(2, ge=1, le=100, description="decbyzpg: exchanges of parameters after each step")
+    eta: Real = Field(
+        0.99, ge=0, le=1, description="res-nharpg: the newest gradient's weight; 0 is the paper's 2 / (round + 2)"
+    )
     groups: Whole = Field(5, ge=1, le=1000, description="ensemble: the groups of agents, which train a policy each")
 
     aggregator: Any = Field(
@@ -137,8 +168,10 @@ class Options(Checked):
     audit: bool | None = Field(
         None, description="remember each agent, and leave out those that lie (default: on, unless aggregator is given)"
     )
-    pre_aggregation: Annotated[tuple[str, ...], BeforeValidator(as_list)] = Field(
-        (), max_length=10, description="nearest-neighbour-mixing, bucketing or adaptive-clipping, run before the rule"
+    pre_aggregation: Annotated[tuple[Any, ...], BeforeValidator(as_list)] = Field(
+        (),
+        max_length=10,
+        description="steps before the rule: nearest-neighbour-mixing, bucketing, adaptive-clipping, or your own",
     )
     tolerate: Whole | None = Field(
         None, ge=0, description="liars that the server prepares for (default: the most that the aggregator allows)"
@@ -159,6 +192,9 @@ class Options(Checked):
     attackers: Literal["fixed", "redrawn"] = Field(
         "fixed", description="simulation: the last agents attack, or a new draw each round"
     )
+    secret_coins: bool = Field(
+        False, description="simulation: attackers do not know the rule's random draws, nor the server's episodes"
+    )
 
     seed: Seed = Field(0, description="decides every random draw")
     workers: Workers | None = Field(None, description="cores to use; they never change the result (default: all)")
@@ -169,15 +205,31 @@ class Options(Checked):
     _direct: frozenset[str] = frozenset()
     """The options that the user gave directly: not through a preset, a stored run or a sweep."""
 
-    @field_validator("aggregator", "attack")
+    @field_validator(*PLUG_INS)
     @classmethod
-    def _name_or_callable(cls, given: Any) -> Any:
-        if isinstance(given, Mapping) and isinstance(given.get("name"), str):
-            parameters = ", ".join(f"{key}={value!r}" for key, value in given.items() if key != "name")
-            return f"{given['name']}({parameters})" if parameters else given["name"]
-        if isinstance(given, str) or callable(given):
-            return given
-        raise ValueError("must be a name, a table with a name and parameters, or a callable")
+    def _plug_in(cls, given: Any, info: ValidationInfo) -> Any:
+        piece = _name_or_callable(given)
+        known = {"algorithm": ALGORITHM_NAMES, "optimizer": OPTIMIZER_NAMES}.get(info.field_name or "")
+        if known and isinstance(piece, str) and piece not in known and ":" not in piece:
+            raise InputError(unknown_name("name", piece, known))
+        return piece
+
+    @field_validator("pre_aggregation")
+    @classmethod
+    def _steps(cls, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(_name_or_callable, given))
+
+    @field_validator("evaluate_every")
+    @classmethod
+    def _rounds_or_share(cls, given: float) -> float:
+        if given > 1 and given % 1:
+            raise ValueError("must be a whole number of rounds, or a share of the run below 1")
+        return int(given) if given >= 1 else given
+
+    @property
+    def asked(self) -> int:
+        """How many agents a round asks."""
+        return max(round(self.participation * self.agents), 1)
 
     @field_validator("log_info")
     @classmethod

@@ -35,12 +35,12 @@ _MOST_GROWTH = 6
 
 class CompiledSampler:
     def __init__(self, task: CompiledTask, workers: int) -> None:
-        self._task, self._workers, self._roll_out = task, workers, rollout_kernel(task.env)
+        self.task, self._workers, self._roll_out = task, workers, rollout_kernel(task.env)
         self._pool, self._per_thread = ThreadPoolExecutor(workers, "medianrl"), threading.local()
         self._episode_length: float = task.horizon
 
     def collect[Result](self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
-        task, model = self._task, job.policy.model
+        task, model = self.task, job.policy.model
         if job.observing or not isinstance(model, MLP):
             yield from (consume(self._play_from_python(job, groups)) for groups in Blocks(job.agents, job.episodes))
             return
@@ -64,7 +64,7 @@ class CompiledSampler:
 
     def play(self, job: Job, groups: Ints, capacity: int) -> Batch:
         """One block, with an MLP. The batch lies in this thread's buffers, which hold `capacity` episodes."""
-        task, model, network = self._task, cast(MLP, job.policy.model), job.policy.packed
+        task, model, network = self.task, cast(MLP, job.policy.model), job.policy.packed
         memory, recorded = getattr(self._per_thread, "memory", None), task.horizon * job.recording
         if not memory or memory.shape != (network.rows, recorded) or memory.capacity < capacity:
             memory = self._per_thread.memory = _Memory(task.env, network, recorded, capacity)
@@ -80,7 +80,7 @@ class CompiledSampler:
 
     def _play_from_python(self, job: Job, groups: Ints) -> Batch:
         """One group, with any model."""
-        (agent, first, count), task = groups[0], self._task
+        (agent, first, count), task = groups[0], self.task
         stepper, steps = OnLanes(task.env, task.settings_of(agent)), task.horizon * job.recording
         returns, lengths, terminated = np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool)
         rewards, seen = np.zeros((steps, count)), np.zeros((steps + 1, count, task.observations.size))
@@ -92,13 +92,15 @@ class CompiledSampler:
             lengths[live], terminated[live] = time + 1, ended
             if job.recording:
                 rewards[time, live], drawn[time, live] = reward, step.drawn
-                seen[time : time + 2, live] = step.observation.T, stepper.observe(step.result[:-2]).T
+                seen[time, live] = step.observation.T
+                if ended.any() or time + 1 == task.horizon:
+                    seen[time + 1, live] = stepper.observe(step.result[:-2]).T
         keys = episode_keys(job.stream, agent, first, count)
         return Batch(groups, lengths, returns, rewards, seen, drawn, terminated, keys)
 
     def play_segments(self, job: SegmentJob, under_way: State) -> Played:
         try:
-            return play_segments(self._task, job, under_way)
+            return play_segments(self.task, job, under_way)
         except NumbaError as error:
             raise not_compilable(error) from error
 
@@ -232,8 +234,8 @@ def play_stepwise(stepper: Stepper, job: Job, horizon: int) -> Iterator[Step]:
     actor = job.policy.model.actor(job.policy, keys, job.mode)
     rows = np.zeros((len(episodes), job.policy.model.observations.size))
     for time in range(horizon):
-        rows[episodes] = (observation := stepper.observe(state)).T
-        is_finite = actor.act(rows, 2 * time)
+        rows[episodes] = stepper.observe(state).T
+        is_finite, observation = actor.act(rows, 2 * time), rows[episodes].T
         action = actor.actions[episodes].T.astype(np.float64)
         result = stepper.step(state, action, keys, time)
         if not is_finite:  # so that the episode counts as failed

@@ -64,9 +64,10 @@ def _stepwise(task: CompiledTask, constants: Any, job: SegmentJob, keys: Any, ow
         if not ages.all():
             state = np.where(ages, state, stepper.reset(advanced(keys, np.full(len(ages), -time))))
             seen, earned[ages == 0], actor.memory[ages == 0] = stepper.observe(state), 0.0, 0.0
-        record.observations[:, time], record.memory[:, time] = seen.T, actor.memory
+        record.memory[:, time] = actor.memory
         if not actor.act(rows := np.ascontiguousarray(seen.T), 2 * time):  # that agent fails, and the others go on
             actor.act(np.nan_to_num(rows, posinf=0, neginf=0), 2 * time)
+        record.observations[:, time] = rows
         result = stepper.step(state, actor.actions.T.astype(np.float64), keys, time)
         state, seen = result[:-2], stepper.observe(result[:-2])
         earned += result[-2]

@@ -17,6 +17,11 @@ from medianrl.sampling.sampler import Job, Sampler
 _FLOAT32_ROUNDING = 1e-6
 
 
+def can_play(task: Task) -> bool:
+    """A server may have only the spaces."""
+    return type(task) is not Task
+
+
 def open_sampler(task: Task, workers: int) -> Sampler:
     if isinstance(task, CompiledTask):
         return CompiledSampler(task, workers)
@@ -41,9 +46,15 @@ def play_returns(
 ) -> Floats:
     """The undiscounted returns, as [agent, episode]."""
     check_fit(policy, task)
-    job = Job(policy, stream, np.array(agents), range(episodes), GREEDY if greedy else SAMPLED)
     with closing(open_sampler(task, workers)) as sampler:
-        return np.concatenate(list(sampler.collect(job, _returns))).reshape(len(agents), episodes)
+        return returns_from(sampler, policy, stream, agents, episodes, greedy)
+
+
+def returns_from(
+    sampler: Sampler, policy: Policy, stream: int, agents: Sequence[int], episodes: int, greedy: bool
+) -> Floats:
+    job = Job(policy, stream, np.array(agents), range(episodes), GREEDY if greedy else SAMPLED)
+    return np.concatenate(list(sampler.collect(job, _returns))).reshape(len(agents), episodes)
 
 
 def _returns(batch: Batch) -> Floats:

@@ -26,7 +26,7 @@ from medianrl.models.model import Batch
 from medianrl.sampling.gym_rollout import WAVE, Player, Wave, failed, joined
 from medianrl.sampling.gym_segments import SegmentPlayer, no_episodes
 from medianrl.sampling.gym_sharing import refuse_shared_simulator
-from medianrl.sampling.sampler import Blocks, Job, Played, SegmentJob, Segments
+from medianrl.sampling.sampler import Blocks, Job, Played, SegmentJob, Segments, joined_segments
 
 
 class _Share(NamedTuple):
@@ -54,7 +54,7 @@ class _Players:
 
 class GymSampler:
     def __init__(self, task: GymTask, workers: int) -> None:
-        self._task, self._workers, self._stopping = task, workers, threading.Event()
+        self.task, self._workers, self._stopping = task, workers, threading.Event()
         self._pool = _player_pool(task, workers, _Players(task, self._stopping))
         self._instances = [(instance, _Players(task, self._stopping, instance.env)) for instance in task.instances]
         self._may_share = not task.instances
@@ -62,7 +62,7 @@ class GymSampler:
         self._tell_of_cut = task.horizon == DEFAULT_HORIZON
 
     def collect[Result](self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
-        self._check_sharing(len(job.episodes) > 1 or self._task.is_vector or min(self._workers, len(job.agents)) > 1)
+        self._check_sharing(len(job.episodes) > 1 or self.task.is_vector or min(self._workers, len(job.agents)) > 1)
         blocks = Blocks(job.agents, job.episodes)
         shares = (_Share(job, *share) for groups in blocks for share in self._shares(groups))
         results = self._on_instances(shares) if self._instances else self._pool.map(shares, _failed_share)
@@ -75,16 +75,16 @@ class GymSampler:
 
     def play_segments(self, job: SegmentJob, under_way: State) -> Played:
         """Each worker gets the same agents every time, so that their instances are still in their episodes."""
-        task, count = self._task, len(job.agents)
+        task, count = self.task, len(job.agents)
         self._check_sharing(count > 1 or job.line is not None)
         under_way = under_way or no_episodes(task, job.policy.model, count)
         work = _divided(job, under_way, count if self._instances else min(max(self._pool.size, 1), count))
         if self._instances:
             owners = (self._instances[agent % len(self._instances)] for agent in job.agents)
             running = [instance.submit(player.play, own) for (instance, player), own in zip(owners, work, strict=True)]
-            played = _joined([future.result() for future in running])
+            played = joined_segments([future.result() for future in running])
         else:
-            played = _joined(list(self._pool.map(work, self._lost_segments, pinned=True)))
+            played = joined_segments(list(self._pool.map(work, self._lost_segments, pinned=True)))
         self._check_rewards([played.segments.rewards[[agent not in played.failures for agent in job.agents]]])
         ages = under_way["age"] + played.segments.ended.argmax(axis=1) + 1
         self._report_cut(bool((played.segments.ended.any(axis=1) & (ages == task.horizon)).any()))
@@ -94,14 +94,14 @@ class GymSampler:
         """A worker has died. Only the agent whose environment kills it is to fail, so each tries again alone."""
         job, count = work[0], len(work[0].agents)
         if count > 1:
-            return _joined(list(self._pool.map(_divided(*work, count), self._lost_segments)))
-        task, model, failures = self._task, job.policy.model, {int(job.agents[0]): str(error)}
+            return joined_segments(list(self._pool.map(_divided(*work, count), self._lost_segments)))
+        task, model, failures = self.task, job.policy.model, {int(job.agents[0]): str(error)}
         segments, info = Segments.empty(task, model, 1, job.steps, model.mask_size), (1, job.steps, len(job.log_info))
         return Played(segments, no_episodes(task, model, 1), failures, np.full(info, np.nan))
 
     def _check_sharing(self, side_by_side: bool) -> None:
         if self._may_share and side_by_side:  # before any worker process could disturb it
-            refuse_shared_simulator(self._task)
+            refuse_shared_simulator(self.task)
             self._may_share = False
 
     def _on_instances(self, shares: Iterable[_Share]) -> Iterator[list[Wave]]:
@@ -118,14 +118,14 @@ class GymSampler:
     def _shares(self, groups: Ints) -> list[tuple[int, int, int]]:
         """A group as (agent, first episode, count) for one player each. A vector's episodes depend on each other."""
         ((agent, first, count),) = groups.tolist()
-        size = count if self._task.is_vector or self._task.instances else WAVE
+        size = count if self.task.is_vector or self.task.instances else WAVE
         return [(agent, first + done, min(size, count - done)) for done in range(0, count, size)]
 
     def _check_rewards(self, arrays: list[Floats]) -> None:
         for rewards in arrays:
-            if self._task.rewards and (largest := abs(rewards).max(initial=0)) > self._task.rewards[1]:
+            if self.task.rewards and (largest := abs(rewards).max(initial=0)) > self.task.rewards[1]:
                 raise InputError(
-                    f"reward_bound: is {self._task.rewards[1]:g}, but a reward of size {largest:g} was seen"
+                    f"reward_bound: is {self.task.rewards[1]:g}, but a reward of size {largest:g} was seen"
                 )
 
     def _report_cut(self, was_cut: bool) -> None:
@@ -144,18 +144,6 @@ class GymSampler:
 def _divided(job: SegmentJob, under_way: State, count: int) -> list[tuple[SegmentJob, State]]:
     parts = np.array_split(np.arange(len(job.agents)), count)
     return [(job._replace(agents=job.agents[part]), rows_of(under_way, part)) for part in parts]
-
-
-def _joined(parts: list[Played]) -> Played:
-    if len(parts) == 1:
-        return parts[0]
-    segments, states, failures, info, _ = zip(*parts, strict=True)
-    return Played(
-        Segments(*map(np.concatenate, zip(*segments, strict=True))),
-        {name: np.concatenate([own[name] for own in states]) for name in states[0]},
-        {agent: failure for own in failures for agent, failure in own.items()},
-        np.concatenate(info),
-    )
 
 
 def _player_pool(task: GymTask, workers: int, player: _Players) -> Pool:

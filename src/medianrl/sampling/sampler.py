@@ -5,7 +5,7 @@ A block is the groups that one worker plays together. Blocks affect only speed.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -105,7 +105,23 @@ def numbers_in(info: Any, keys: tuple[str, ...]) -> list[float]:
     return [value if abs(value) < 1e38 else math.nan for value in values]
 
 
+def joined_segments(parts: Sequence[Played]) -> Played:
+    """Those of several agents, in order."""
+    if len(parts) == 1:
+        return parts[0]
+    segments, states, failures, info, _ = zip(*parts, strict=True)
+    return Played(
+        Segments(*map(np.concatenate, zip(*segments, strict=True))),
+        {name: np.concatenate([own[name] for own in states]) for name in states[0]},
+        {agent: failure for own in failures for agent, failure in own.items()},
+        None if info[0] is None else np.concatenate(info),
+    )
+
+
 class Sampler(Protocol):
+    @property
+    def task(self) -> Task: ...
+
     def collect[Result](self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
         """Play the job, and give what `consume` makes of each batch, in order. Only a few are in memory at a time.
 

@@ -48,6 +48,8 @@ def judge(reports: Admitted, aggregate: Aggregate | None, agents: int, verdicts:
             if aggregate.weights is not None:
                 figures[:, 2] = 0
                 figures[reports.agents, 2] = aggregate.weights
+    if reports.fresh is not None:  # a recalled report keeps its weight, but claims nothing new
+        figures[reports.agents[~reports.fresh], 0] = figures[reports.agents[~reports.fresh], 3:] = math.nan
     return AgentRows(figures, reports.dropped, verdicts)
 
 

@@ -13,7 +13,7 @@ from medianrl.core.errors import InputError, unknown_name
 from medianrl.core.files import read_text, reading
 from medianrl.options.parsing import plain_value
 from medianrl.options.plugins import PLACEHOLDER, importable, label, names_code
-from medianrl.options.schema import Options
+from medianrl.options.schema import PLUG_INS, Options
 from medianrl.storage import format_1
 from medianrl.storage.layout import FLEET, MANIFEST, OPTIONS, check_format, in_run_folder
 
@@ -91,8 +91,9 @@ def encode_options(options: Options) -> bytes:
 
     left_out = {"out", "workers", "ray", "torch_device"}.union(foreign_options(options.algorithm))
     stored = {name: value for name, value in options if value is not None and name not in left_out}
-    for name in stored.keys() & {"env", "aggregator", "attack", "init", "policy"}:
+    for name in stored.keys() & {"env", "init", "policy", *PLUG_INS}:
         stored[name] = _name(stored[name], is_path=name == "init" and not names_code(stored[name]))
+    stored["pre_aggregation"] = [_name(step, is_path=False) for step in options.pre_aggregation]
     stored["env_args"] = _arguments(options.env_args)
     stored["agent_env_args"] = [_arguments(own) for own in options.agent_env_args]
     return tomli_w.dumps(stored).encode()

@@ -20,7 +20,7 @@ from medianrl.envs.mdp import TabularMDP
 from medianrl.models.module import find_factory
 from medianrl.options.commands import Listening, is_loopback
 from medianrl.options.plugins import import_named, label, names_code, refuse_placeholders
-from medianrl.options.schema import Options
+from medianrl.options.schema import PLUG_INS, Options
 from medianrl.storage.layout import FLEET, MDP, SPACES
 from medianrl.storage.options_file import read_toml
 
@@ -46,7 +46,7 @@ class Untrusted:
 
     def check_training(self, options: Options, fleet: Mapping[str, Any] | None = None) -> None:
         """Refuse a rule, an attack or a network that is not the user's own code, and all that `check_playing` does."""
-        for option in ("aggregator", "attack", "pre_aggregation", "policy", *["init"] * names_code(options.init)):
+        for option in (*PLUG_INS, "pre_aggregation", "policy", *["init"] * names_code(options.init)):
             self._check_own(options, option)
         self.check_playing(options, fleet)
 
@@ -80,7 +80,9 @@ class Untrusted:
                 listen = Listening.check(stored).listen
             if not is_loopback(listen):
                 self._refuse("listen", f"would open {listen} to other machines; give listen yourself")
-        if (fleet is None or not (folder / SPACES).exists()) and not label(options.env).startswith("<"):
+        if (fleet is None or server_may_play(options) or not (folder / SPACES).exists()) and not label(
+            options.env
+        ).startswith("<"):
             self._check_env(options)
 
     def _check_env(self, options: Options) -> None:
@@ -126,6 +128,12 @@ class Untrusted:
         raise InputError(
             f"{option}: the run folder {cause}; if you trust the folder, add --trust (in Python, trust=True)"
         )
+
+
+def server_may_play(options: Options) -> bool:
+    """Whether a fleet's server may need the environment itself, and not only its spaces."""
+    pieces = map(label, (options.aggregator, options.algorithm, *options.pre_aggregation))
+    return bool(options.evaluate_every) or any(":" in name or name.startswith("fltrust") for name in pieces)
 
 
 def _places(module: str) -> list[Path]:

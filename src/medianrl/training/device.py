@@ -16,6 +16,7 @@ from typing import Any, Self
 import cloudpickle
 import numpy as np
 
+from medianrl.attacks.adversary import find_attack, on_experience
 from medianrl.core.arrays import Floats
 from medianrl.core.errors import InputError, cause, refuse_unknown, require_grpc
 from medianrl.core.spaces import numbers
@@ -27,6 +28,7 @@ from medianrl.models.controller import takes_mask
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Policy, fitting
 from medianrl.models.module import ready_to_run
+from medianrl.options.plugins import label
 from medianrl.sampling.evaluation import check_fit
 from medianrl.sampling.recorded import Pilot, Release
 from medianrl.storage.agent_folder import claimed
@@ -35,7 +37,18 @@ from medianrl.storage.policy_file import read_policy
 from medianrl.training.device_learner import Line, learning
 from medianrl.training.join import checked_joining
 
-_OPTIONS = ("credentials", "server_name", "out", "policy", "torch_device", "memory", "seed", "attack")
+_OPTIONS = (
+    "credentials",
+    "server_name",
+    "out",
+    "policy",
+    "torch_device",
+    "memory",
+    "seed",
+    "attack",
+    "algorithm",
+    "outgoing",
+)
 _EXCHANGE_SECONDS, _RESTART_SECONDS, _CLOSING_SECONDS = 0.5, 2.0, 3.0
 _log = logging.getLogger("medianrl")
 
@@ -60,8 +73,9 @@ class Device:
         if not (fallback is None or callable(fallback)):
             raise InputError(f"fallback: must be a function of the observation, not {type(fallback).__name__}")
         self._joining, identity = checked_joining(address, options)
-        if str(self._joining.attack).startswith("random-action"):
-            raise InputError("attack: random-action plays steps of its own, which a Device cannot")
+        tampering = None if self._joining.attack is None else on_experience(find_attack(self._joining.attack))
+        if tampering and any(tampering._replace(reward=None)):
+            raise InputError(f"attack: {label(self._joining.attack)} plays steps of its own, which a Device cannot")
         try:
             spaces = read_spaces(SimpleNamespace(observation_space=observation_space, action_space=action_space))
         except InputError as error:

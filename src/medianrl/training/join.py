@@ -6,12 +6,14 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from medianrl.algorithms.catalogue import find_algorithm
 from medianrl.core.errors import refuse_unknown, require_grpc
 from medianrl.core.signals import exit_on_sigterm
+from medianrl.learners.outgoing import OUTGOING
 from medianrl.models.model import Policy
 from medianrl.models.module import find_factory, is_built_in
 from medianrl.options.commands import AGENT_OPTIONS, Joining
-from medianrl.options.plugins import asks_to_stop, check_callback
+from medianrl.options.plugins import asks_to_stop, build_named, check_callback
 from medianrl.options.schema import Options
 from medianrl.storage.agent_folder import AgentFolder, claimed
 from medianrl.transport.grpc.agent import Agent, checked_attack, longest_call
@@ -81,6 +83,10 @@ def checked_joining(address: str, options: Mapping[str, Any]) -> tuple[Joining, 
     joining = Joining.check({**options, "address": address})
     if joining.policy is not None and not is_built_in(joining.policy):
         find_factory(joining.policy)
+    if joining.algorithm is not None:
+        find_algorithm(Options.check({"algorithm": joining.algorithm}).algorithm)
+    if joining.outgoing is not None:
+        build_named("outgoing", Options.check({"outgoing": joining.outgoing}).outgoing, OUTGOING)
     attack = None if joining.attack is None else checked_attack(joining.attack)
     identity = load_identity(joining.credentials, "agent")
     return joining.model_copy(update={"attack": attack, "credentials": identity.folder}), identity

@@ -95,7 +95,7 @@ def resume(
     """
     check_callback(callback)
     for name in sorted(changes.keys() & Options.model_fields.keys() - Resumption.model_fields.keys()):
-        raise InputError(f"{name}: a run resumes with the recipe that it began with; to change it, train with init")
+        raise _recipe_is_fixed(name)
     path = Path(folder).expanduser()
     served = (path / FLEET).exists() or (path / SPACES).exists()
     for name in () if served else changes.keys() & Listening.model_fields.keys():
@@ -103,6 +103,9 @@ def resume(
             f"{name}: is for runs that `serve` began; serve a new one with init to move this one to a fleet"
         )
     read_manifest(path)
+    for name in ("algorithm", "optimizer", "outgoing", "pre_aggregation"):  # only the user's code is given again
+        if changes.get(name) is not None and ":" not in str(getattr(load_options(path, {}), name)):
+            raise _recipe_is_fixed(name)
     options = load_options(path, {name: changes.get(name) for name in Resumption.model_fields})
     untrusted = Untrusted.of(path / OPTIONS, changes, trust)
     untrusted.check_training(options, changes if served else None)
@@ -112,6 +115,10 @@ def resume(
         read_toml(path / FLEET)  # it must be there
         return replace(resume_serving(path, callback, changes), _untrusted=untrusted)  # its env was not needed so far
     return resume_run(path, Resumption.check(changes), callback)
+
+
+def _recipe_is_fixed(name: str) -> InputError:
+    return InputError(f"{name}: a run resumes with the recipe that it began with; to change it, train with init")
 
 
 def resume_run(
@@ -224,6 +231,7 @@ def _run(
             history.truncate(progress.rounds_done)
             metrics = history.metrics.columns()
             run = Run(options, policy_at(progress), metrics, progress.tally.dropped, stopped, history.log)
+            run = replace(run, peers=plan.algorithm.peers(progress.server))
             if writer:
                 writer.finish(progress, history, stopped, {CURVE: run.plot, AGENTS_PICTURE: run.plot_agents})
             oversight.close(progress)

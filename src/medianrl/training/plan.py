@@ -7,7 +7,8 @@ from functools import partial
 from typing import Self
 
 from medianrl.algorithms.base import Algorithm
-from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with, foreign_options, with_algorithm
+from medianrl.algorithms.catalogue import algorithms_with, find_algorithm, foreign_to, with_algorithm
+from medianrl.algorithms.root import ServerPlayer
 from medianrl.attacks.adversary import Adversary
 from medianrl.core import machine
 from medianrl.core.errors import InputError, NotApplicable, require
@@ -17,15 +18,17 @@ from medianrl.envs.catalogue import open_task
 from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
-from medianrl.learners.base import memory_needs
+from medianrl.learners.base import Learner, memory_needs
+from medianrl.learners.wrapping import wrapped
 from medianrl.models.ensemble import Ensemble, single_network
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model, Policy
 from medianrl.models.module import Module, is_built_in, ready_to_run
 from medianrl.models.start import can_rescale, first_model, first_policy, new_network
-from medianrl.options.plugins import refuse_placeholders
-from medianrl.options.schema import Options
-from medianrl.sampling.evaluation import check_fit, open_sampler
+from medianrl.options.plugins import label, refuse_placeholders
+from medianrl.options.schema import PLUG_INS, Options
+from medianrl.sampling.evaluation import can_play, check_fit, open_sampler
+from medianrl.training.evaluator import Evaluator
 from medianrl.training.warm_start import network_options, starting_policy
 from medianrl.transport.base import LocalTransport, Transport
 
@@ -42,7 +45,11 @@ class Plan:
     policy: Policy
     """The one to start from."""
     algorithm: Algorithm
+    learner: Learner
+    """The algorithm's, with any local steps and any `outgoing`."""
     adversary: Adversary
+    evaluator: Evaluator
+    server_player: ServerPlayer
     shut_out: frozenset[int] = frozenset()
     """The agents of a run without end that no longer count."""
 
@@ -53,26 +60,27 @@ class Plan:
         if self.options.ray:
             from medianrl.transport.ray import RayTransport
 
-            return RayTransport(self.options, self.task, self.algorithm.learner)
-        return LocalTransport(self.algorithm.learner, open_sampler(self.task, self.options.workers or machine.cores()))
+            return RayTransport(self.options, self.task, self.learner)
+        return LocalTransport(self.learner, open_sampler(self.task, self.options.workers or machine.cores()))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.algorithm.close()
-        self.adversary.close()
-        self.task.close()
+        for piece in (self.algorithm, self.adversary, self.evaluator, self.server_player, self.task):
+            piece.close()
 
 
 def make_plan(options: Options, resumed: Policy | None = None, task: Task | None = None) -> Plan:
     """`resumed` takes the place of the policy that the options would start from, and `task` that of their `env`."""
-    refuse_placeholders(options, "aggregator", "attack", "policy", *() if resumed else ["init"])
+    refuse_placeholders(options, *PLUG_INS, "pre_aggregation", "policy", *() if resumed else ["init"])
     for name in ("byzantine", "quorum"):
         if (count := getattr(options, name) or 0) > options.agents:
             raise InputError(f"{name}: {count} is more than the {options.agents} agents")
     if options.agents * options.episodes > _MOST_EPISODES_PER_ROUND:
         raise InputError(f"episodes: agents x episodes must be at most {_MOST_EPISODES_PER_ROUND:,}")
+    if options.forever and options.participation < 1:
+        raise InputError("participation: a run without end asks all its members; use quorum to step on fewer")
     if options.tensorboard:
         require("tensorboardX", "tensorboard")
         if not options.out:
@@ -93,7 +101,7 @@ def make_plan(options: Options, resumed: Policy | None = None, task: Task | None
 
 def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
     options = with_algorithm(options, task)
-    given, kind = None, ALGORITHMS[options.algorithm]
+    given, kind = None, find_algorithm(options.algorithm)
     refuse_idle(idle_options(options, task), options.direct())
     if options.action_masks is None and not resumed and task.gives_masks():
         options = options.with_defaults(action_masks=True)
@@ -112,7 +120,7 @@ def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
         raise NotApplicable(
             f"policy: a PyTorch network needs the algorithm {algorithms_with('takes_modules')}, and no tabular MDP"
         )
-    options = _with_defaults(options, task, network)
+    options = _with_defaults(kind, options, task, network)
     model = first_model(options, network or new_network(options, task), given is not None)
     _check_memory(options, task, model)
 
@@ -123,14 +131,26 @@ def _assemble(options: Options, task: Task, resumed: Policy | None) -> Plan:
         raise InputError(f"scale_observations: needs the algorithm {algorithms_with('scales_observations')}")
     if not options.forever:  # that fleet's quorum follows its size
         options = options.with_defaults(quorum=algorithm.defence.quorum)
-    return Plan(options, task, policy, algorithm, Adversary(options, algorithm.defence, algorithm.model, task))
+    _check_evaluation(options, task, algorithm.learner)
+    helpers = Adversary(options, algorithm.model, task), Evaluator(options, task), ServerPlayer(task, algorithm.learner)
+    return Plan(options, task, policy, algorithm, wrapped(algorithm.learner, options), *helpers)
 
 
-def _with_defaults(options: Options, task: Task, network: MLP | Module | None) -> Options:
+def _check_evaluation(options: Options, task: Task, learner: Learner) -> None:
+    if not (every := options.evaluate_every):
+        return
+    if not can_play(task):
+        raise InputError("evaluate_every: plays episodes on the server, so give env in place of spaces")
+    if options.forever and every < 1:
+        raise InputError("evaluate_every: the run has no end, so give a number of rounds")
+    if options.one_instance and learner.plays_segments and every < options.rounds:
+        raise InputError("evaluate_every: with one_instance, it would break off the episodes that are under way")
+
+
+def _with_defaults(kind: type[Algorithm], options: Options, task: Task, network: MLP | Module | None) -> Options:
     """Those of the task and of a known network come first, then the algorithm's, then the general ones."""
-    kind = ALGORITHMS[options.algorithm]
     scalable = kind.scales_observations and task.observations.reals > 0
-    options = options.without(foreign_options(options.algorithm)).with_defaults(horizon=task.horizon)
+    options = options.without(foreign_to(kind)).with_defaults(horizon=task.horizon)
     if network:
         options = options.without(["hidden"]).with_defaults(**network_options(network), observation_clip=network.clip)
         options = options.with_defaults(action_masks=network.masked or None)
@@ -172,8 +192,8 @@ def idle_options(options: Options, task: Task) -> dict[str, str]:
     """The options that can have no effect on this run, each with the reason."""
     options = with_algorithm(options, task)
     idle = {
-        name: f"is an option of the algorithm {owner}, not of {options.algorithm}"
-        for name, owner in foreign_options(options.algorithm).items()
+        name: f"is an option of the algorithm {owner}, not of {label(options.algorithm)}"
+        for name, owner in foreign_to(find_algorithm(options.algorithm)).items()
     }
     no_reals, unscaled = "the observations hold no real numbers", options.scale_observations is False
     new_softmax = options.init is None and not isinstance(task.actions, Box)
@@ -195,6 +215,9 @@ def idle_options(options: Options, task: Task) -> dict[str, str]:
         ("scaling", options.scaling != "total" and unscaled, "scale_observations is off"),
         ("exploration", new_softmax, "a new softmax policy is uniform at any temperature"),
         ("attackers", options.attackers != "fixed" and options.given("byzantine") is None, "byzantine is not given"),
+        ("secret_coins", options.secret_coins and options.given("byzantine") is None, "byzantine is not given"),
+        ("curve_episodes", options.curve_episodes != 20 and not options.evaluate_every, "evaluate_every is not given"),
+        ("greedy", options.greedy and not options.evaluate_every, "evaluate_every is not given"),
         ("log_info", options.log_info and isinstance(task, CompiledTask), "a compiled task gives no info"),
         *((name, options.forever, "the run has no end") for name in ("rounds", "steps_per_agent", "target_return")),
         ("schedule", options.forever and options.schedule != "constant", "the run has no end"),

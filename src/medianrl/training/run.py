@@ -1,7 +1,7 @@
 """The result of training."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -46,6 +46,8 @@ class Run:
     """Why: "rounds", "target", "budget", "callback", "interrupted" or "error". None if it runs still, or was killed."""
     _agent_log: Callable[[], AgentLog] = field(repr=False)
     _untrusted: Untrusted = field(default=Untrusted(), repr=False)
+    peers: Sequence[Policy] = field(default=(), repr=False)
+    """Each agent's own policy, after training without a server."""
 
     @property
     def params(self) -> Floats:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from medianrl.algorithms.catalogue import ALGORITHMS, algorithms_with, foreign_options
+from medianrl.algorithms.catalogue import algorithms_with, find_algorithm, foreign_options
 from medianrl.core.errors import InputError, NoQuorum, refuse_unknown, require_grpc
 from medianrl.core.files import reading
 from medianrl.core.signals import exit_on_sigterm
@@ -28,11 +28,12 @@ from medianrl.options.commands import (
     Resumption,
     Serving,
 )
+from medianrl.options.plugins import label, refuse_placeholders
 from medianrl.options.schema import Options
 from medianrl.storage import layout
 from medianrl.storage.options_file import encode_options, gather_options, load_options, read_options, read_toml
 from medianrl.storage.spaces_file import read_spaces
-from medianrl.storage.trust import Untrusted
+from medianrl.storage.trust import Untrusted, server_may_play
 from medianrl.theory.held_out import bounds_from
 from medianrl.training.certify import Certificate, Claim, checked_range
 from medianrl.training.loop import Callback, resume_run, start_plan
@@ -115,6 +116,7 @@ def _serve_again(options: Options, serving: Serving, callback: Callback | None, 
             raise InputError(f"spaces: {mismatch}")
     # What the command names is the user's own, and need not be trusted.
     named = given & {"env", "env_args", "policy", "aggregator", "workers", "torch_device"}
+    named |= given & {"algorithm", "optimizer", "outgoing", "pre_aggregation"}
     changes = {name: getattr(options, name) for name in differing | named}
     changes |= {name: getattr(serving, name) for name in Listening.model_fields}
     untrusted = Untrusted.of(path / layout.OPTIONS, dict.fromkeys(given, True) | changes, trust)
@@ -130,7 +132,7 @@ def resume_serving(path: Path, callback: Callback | None, changes: Mapping[str, 
 
     def task_of(options: Options) -> Task | None:
         _check_served(options)
-        return stored_task(options)
+        return None if server_may_play(options) and not label(options.env).startswith("<") else stored_task(options)
 
     with _advising(path):
         return resume_run(path, asked, callback, partial(_listen, listening), task_of)
@@ -157,9 +159,10 @@ def _check_served(options: Options) -> None:
     for name in ("byzantine", "agent_env_args", "one_instance", "ray"):
         if getattr(options, name):
             raise _simulation_only(name)
-    if not ALGORITHMS[options.algorithm].can_serve:
+    refuse_placeholders(options, "algorithm")
+    if not find_algorithm(options.algorithm).can_serve:
         raise InputError(
-            f"algorithm: {options.algorithm} is for simulation; a fleet takes {algorithms_with('can_serve')}"
+            f"algorithm: {label(options.algorithm)} is for simulation; a fleet takes {algorithms_with('can_serve')}"
         )
 
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from medianrl.algorithms.catalogue import ALGORITHMS
+from medianrl.algorithms.base import Algorithm
+from medianrl.algorithms.catalogue import ALGORITHMS, is_built_in
 from medianrl.algorithms.defence import rule_name
 from medianrl.core.errors import AgentFailure
 from medianrl.options.plugins import label
@@ -67,6 +68,7 @@ RARE_REWARDS = (
 def held_back(metrics: Mapping[str, Any], options: Options) -> Any:
     """Whether absent agents kept the server from stepping. It works on one round's figures, and on columns."""
     outvoted = (metrics.get("stand_ins", 0) > 0) & (metrics["gradient_norm"] == 0)
+    outvoted &= metrics["reports"] < options.asked  # or those who have yet to be asked are the cause
     return (metrics["reports"] < (options.quorum or 0)) | outvoted
 
 
@@ -77,7 +79,7 @@ class FailureWatch:
     """Tells each new cause of failure once, and gives up when every agent keeps failing."""
 
     def __init__(self, options: Options) -> None:
-        self._agents, self._told, self._streak = options.agents, set[str](), 0
+        self._agents, self._told, self._streak = options.asked, set[str](), 0
         self._patience = math.inf if options.forever else min(_FAILED_ROUNDS, options.rounds)
 
     def see(self, round: int, failures: Mapping[int, str]) -> None:
@@ -94,7 +96,8 @@ def describe(options: Options) -> str:
     agents = f"{options.agents} agent{'s' * (options.agents > 1)}"
     if options.byzantine:
         agents = f"{options.byzantine} of {agents} attacking with {label(options.attack)}"
-    rule = ALGORITHMS[options.algorithm].title(options, rule_name(options))
+    kind = ALGORITHMS[options.algorithm] if is_built_in(options.algorithm) else Algorithm  # no code is imported
+    rule = kind.title(options, rule_name(options))
     return f"{label(options.env)}, {rule}, {agents}"
 
 
@@ -105,6 +108,8 @@ def summarise(run: Run) -> tuple[dict[str, Any], str]:
     unknown = "no episode has ended yet" if last["reports"] else "no valid report"
     outcome = unknown if math.isnan(last["return"]) else f"return {last['return']:.4g}"
     lines = [outcome + " in round {round}; {steps:,} steps in {seconds:.1f} s".format_map(last)]
+    if not math.isnan(last.get("evaluation", math.nan)):
+        lines.append(f"return {last['evaluation']:.4g} in the last evaluation")
     if run.stopped == "target":
         lines.append(f"stopped at the target return of {run.options.target_return:g}")
     if "exact_return" in last:
@@ -127,7 +132,9 @@ def summarise(run: Run) -> tuple[dict[str, Any], str]:
             f" {run.options.quorum}" + ", or too few that agree" * ("stand_ins" in metrics)
         )
     measuring = run.options.init is not None and run.options.scale_observations  # a warm start's first round
-    if skipped > below + bool(measuring) and "guaranteed_gain" not in last:
+    if "recalled" in metrics and skipped > below:
+        lines.append(f"no step in {skipped - below} rounds, until enough of the fleet had been heard")
+    elif skipped > below + bool(measuring) and "guaranteed_gain" not in last:
         cause = "the aggregate or the step overflowed"
         if (run.agents.weight == 0).all(axis=1).any():
             cause = "the rule kept no report; fedpg-filter needs a larger sigma for this task"

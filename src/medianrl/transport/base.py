@@ -9,6 +9,7 @@ from medianrl.core.messages import Replies, Request
 from medianrl.learners.base import Learner
 from medianrl.models.model import Policy
 from medianrl.sampling.sampler import Sampler
+from medianrl.sampling.tampering import TamperedSampler
 
 
 class Roll(NamedTuple):
@@ -58,7 +59,10 @@ class LocalTransport(Transport):
         self._learner, self._sampler = learner, sampler
 
     def ask(self, request: Request, agents: Ints, state: State) -> tuple[Replies, State]:
-        return self._learner(request, agents, state, self._sampler)
+        sampler = self._sampler
+        if request.tampering:
+            sampler = TamperedSampler(sampler, request.tampering, self._learner.options.gamma)
+        return self._learner(request, agents, state, sampler)
 
     def close(self) -> None:
         self._sampler.close()

@@ -37,7 +37,7 @@ from medianrl.core.worker import (
 from medianrl.envs.catalogue import open_task
 from medianrl.envs.task import Task
 from medianrl.learners.base import Learner, merge, split
-from medianrl.options.schema import Options
+from medianrl.options.schema import PLUG_INS, Options
 from medianrl.sampling.evaluation import open_sampler
 from medianrl.transport.base import LocalTransport, Transport
 from medianrl.transport.portable import FileCache, PortableOptions, portable_options
@@ -208,7 +208,7 @@ class RayTransport(Transport):
 
     def __init__(self, options: Options, task: Task, learner: Learner) -> None:
         # The server's pieces stay here, and need not pickle.
-        portable = portable_options(options.without(("aggregator", "attack", "init")), task, FileCache())
+        portable = portable_options(options.without((*PLUG_INS, "pre_aggregation", "init")), task, FileCache())
         self._pool = RayPool(options.ray or "", options.workers, partial(_learning, portable, learner))
         self._pinned = learner.plays_segments
 

@@ -14,13 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from medianrl.aggregators.median import GeometricMedian
+from medianrl.algorithms.catalogue import find_algorithm
 from medianrl.algorithms.defence import Defence
-from medianrl.attacks.adversary import ATTACKS, Adversary, build_attack
+from medianrl.attacks.adversary import ATTACKS, Adversary, Target, find_attack
 from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import AgentFailure, InputError, printable
 from medianrl.core.messages import Report, Request
 from medianrl.core.streams import stream_key
-from medianrl.learners.base import memory_needs
+from medianrl.learners.base import Learner, memory_needs
+from medianrl.learners.outgoing import OUTGOING
+from medianrl.learners.wrapping import wrapped
 from medianrl.models.model import Model, Policy
 from medianrl.models.module import is_built_in
 from medianrl.options.commands import Joining
@@ -42,7 +45,8 @@ _OVERHEAD_BYTES = 1000
 # and alone would send an honest gradient or none.
 LONE_ATTACKS = (
     *("sign-flip", "gaussian", "ipm", "adaptive", "steer"),
-    *("random-action", "reward-flip", "non-finite", "silent", "none"),
+    *("random-action", "action-flip", "observation-noise", "reward-flip", "reward-noise", "sleepernets"),
+    *("non-finite", "silent", "none"),
 )
 _MOST_EPISODES_PER_ROUND, _CACHE_BYTES = 10**15, 16_000_000
 _EVALUATION_PLACE = (0, 0)
@@ -111,7 +115,7 @@ def _place_of(request: Request) -> tuple[int, int]:
 def checked_attack(given: Any) -> Any:
     """The attack of a drill, in which an agent lies with only its own episodes to go by."""
     attack = Options.check({"attack": given}).attack
-    build_attack(attack)
+    find_attack(attack)
     name = attack.partition("(")[0].strip() if isinstance(attack, str) else None
     if name in ATTACKS and name not in LONE_ATTACKS:
         raise InputError(
@@ -156,16 +160,39 @@ class Agent:
             self._forget()
         self._adopt(settings)
 
+    def _learner_type(self, name: str) -> type[Learner]:
+        if kind := wire.LEARNERS.get(name):
+            return kind
+        if not name.startswith(wire.OWN):
+            raise wire.Malformed(f"it asks for the learner {printable(name)}, which this agent lacks")
+        given = self._joining.algorithm
+        if given is None or wire.OWN + (kind := find_algorithm(given).learner_type).__name__[:100] != name:
+            raise InputError(f"algorithm: the run's learner is {printable(name)}, and a server sends no code; give it")
+        return kind
+
+    def _outgoing(self, stated: str | None) -> Any:
+        """The agent's own comes first, since it may guard the agent's privacy. The server can name no code."""
+        if self._joining.outgoing is not None or stated is None:
+            return self._joining.outgoing
+        if stated.partition("(")[0].strip() not in OUTGOING:
+            raise InputError(f"outgoing: the run's is {printable(stated)}, and a server sends no code; give it")
+        return stated
+
     def _adopt(self, settings: Settings) -> None:
-        if not (kind := wire.LEARNERS.get(settings.learner)):
-            raise wire.Malformed(f"it asks for the learner {printable(settings.learner)}, which this agent lacks")
+        kind, outgoing = self._learner_type(settings.learner), self._outgoing(settings.outgoing)
         if self._site.always_on and not kind.plays_segments:
             raise InputError("algorithm: a Device learns with ppo; serve with --forever, or with --algorithm ppo")
         if not settings.learning.keys() <= set(kind.reads):
             raise wire.Malformed("it sets an option that is not the server's to set")
         try:
-            own = {"seed": self._seed, "horizon": settings.horizon, "agents": settings.agent + 1, "byzantine": 1}
-            self._options = options = Options.check(settings.learning | own | {"attack": self._joining.attack})
+            own: dict[str, Any] = {
+                "seed": self._seed,
+                "horizon": settings.horizon,
+                "agents": settings.agent + 1,
+                "byzantine": 1,
+            }
+            own |= {"attack": self._joining.attack, "outgoing": outgoing, "local_steps": settings.local_steps}
+            self._options = options = Options.check(settings.learning | own)
         except InputError as error:
             raise wire.Malformed(printable(str(error))) from None
         factory = self._joining.policy
@@ -177,7 +204,7 @@ class Agent:
             raise InputError("policy: the run trains a built-in network, and takes no module of yours")
         self._models = [shape.on(self._task, factory, self._joining.torch_device) for shape in settings.shapes]
         model = self._models[0]
-        self._learner = learner = kind(model, options)
+        self._learner = learner = wrapped(kind(model, options), options)
         self._check_memory(1)
         if not settings.fields.items() <= learner.offers().items():
             raise wire.Malformed("it asks for a report that this agent cannot make")
@@ -186,7 +213,7 @@ class Agent:
         self._task, sampler = self._site.open(settings, model, options.log_info)
         transport = LocalTransport(learner, sampler)
         self._ask = self._playing.enter_context(closing(transport)).ask
-        self._adversary = Adversary(options, Defence(GeometricMedian(), 0, self._seed), model, self._task)
+        self._adversary = Adversary(options, model, self._task)
         self._playing.callback(self._adversary.close)
         self._attack_state: State = {}
         self._settings, self._cache = settings, ResponseCache(min(_CACHE_BYTES, self._joining.memory * 1e8))
@@ -245,7 +272,7 @@ class Agent:
             is_sound = not episodes and steps <= MOST_SEGMENT and bool(steps) != bool(look)
         else:
             is_sound = episodes.start < episodes.stop <= _MOST_EPISODES_PER_ROUND and not (steps or look)
-        if not (round and is_sound):
+        if not (round and is_sound) or len(episodes) % self._options.local_steps:
             raise wire.Malformed("its round, its episodes or its steps are out of range")
         if self._concluded and round == 1 and (settings := self._settings):
             self._forget()
@@ -265,13 +292,13 @@ class Agent:
             return wire.encode_failure("")
         stored = self._stored if request.round > 1 else {}
         before = self._cache.rewind(place := _place_of(request)) or stored
-        (reports, failures, steps, _), state = self._ask(request, np.array([self.number]), before)
+        (reports, failures, steps, _), state = self._adversary.ask(self._ask, request, np.array([self.number]), before)
         if failures:
             return self._failure(failures[self.number])
         if (report := reports.get(self.number)) is None:  # it was not there when the round's segment was played
             return wire.encode_failure("")
         if self._joining.attack is None:
-            answer = wire.encode_report(report, request.fields, steps)
+            answer = wire.encode_report(report, request.fields, steps, self._options.outgoing is not None)
         else:
             answer = self._lie(request, report, steps, before)
         self._cache.keep(place, call, answer, state)
@@ -284,7 +311,8 @@ class Agent:
 
     def _lie(self, request: Request, honest: Report, steps: int, before: State) -> bytes:
         reports, state = {self.number: honest}, self._attack_state
-        messages, self._attack_state, _ = self._adversary.corrupt(request, reports, state, {}, before, self._ask)
+        target = Target(Defence(GeometricMedian(), 0, self._seed), {})
+        messages, self._attack_state, *_ = self._adversary.corrupt(request, reports, state, target, before, self._ask)
         if (message := messages.get(self.number)) is None:
             return wire.encode_failure("")
         try:

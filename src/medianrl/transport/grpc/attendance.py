@@ -36,6 +36,9 @@ class Call:
     """What an agent gets in place of `body`."""
     hurry_after: int = 0
     """In a fleet of devices, which answer at once: after so many answers, the others have little time left."""
+    unasked: set[int] = field(default_factory=set)
+    company: int = 0
+    """It waits until so many agents are connected, whether they are asked or not."""
     id: int = 0
     answered: set[int] = field(default_factory=set)
     valid: int = 0
@@ -97,7 +100,7 @@ class Attendance:
             return
         self._missed.pop(agent, None)
         self._awaited.add(agent)
-        if self._call and agent not in self._call.answered:
+        if self._call and agent not in self._call.answered and agent not in self._call.unasked:
             self._waiting_for.add(agent)
 
     def excuse(self, agent: int) -> None:
@@ -107,7 +110,7 @@ class Attendance:
         self._waiting_for.discard(agent)
 
     async def next_call(self, agent: int) -> Call:
-        while not self._call or agent in self._call.answered or agent in self._resting:
+        while not self._call or agent in self._call.answered or agent in self._call.unasked or agent in self._resting:
             await self._opened.wait()
         self._asked_at[agent] = time.monotonic()
         return self._call
@@ -148,9 +151,13 @@ class Attendance:
         """
         self._last_id = call.id = self._last_id + 1
         on_tick()
+        while len(self.present) < call.company:
+            await asyncio.sleep(_TICK / 5)
+            self._lack_quorum(call, _TICK / 5)
+            on_tick()
         for agent in [agent for agent, recovered in self._missed.items() if recovered and agent not in self._asked_at]:
             self.expect(agent)
-        self._call, self._waiting_for, self._last_awaited = call, set(self._awaited), time.monotonic()
+        self._call, self._waiting_for, self._last_awaited = call, self._awaited - call.unasked, time.monotonic()
         self._open()
         try:
             await self._wait(call, on_tick)
@@ -215,7 +222,7 @@ class Attendance:
     def _lack_quorum(self, call: Call, seconds: float) -> None:
         """Count `seconds` without a quorum: warn now and then, and raise NoQuorum when the patience is spent."""
         self._without_quorum += seconds
-        state = f"{call.valid} valid reports of the {call.quorum} needed, and {len(self.present)} agents connected"
+        state = f"{call.valid} valid reports of the {call.quorum or call.company} needed, and {len(self.present)} agents connected"
         if self._without_quorum >= self._patience:
             raise NoQuorum(f"no quorum for {self._patience:g} s, in {call.title}: {state}")
         if self._without_quorum >= self._next_notice:

@@ -16,9 +16,11 @@ from medianrl.core.errors import InputError, NoQuorum
 from medianrl.core.messages import NO_BATCH, Fields, Replies, Report, Request
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
+from medianrl.learners.outgoing import is_built_in
 from medianrl.models.ensemble import single_network
 from medianrl.models.model import Policy
 from medianrl.options.commands import MOST_AGENTS, Listening
+from medianrl.options.plugins import label
 from medianrl.options.schema import Options
 from medianrl.storage import layout
 from medianrl.storage.spaces_file import encode_spaces
@@ -38,12 +40,15 @@ class FleetTransport(Transport):
     def __init__(self, options: Options, task: Task, algorithm: Algorithm, listening: Listening) -> None:
         self._task, self._algorithm, self._listening, self._discarded = task, algorithm, listening, Counter[str]()
         kind, names = type(algorithm.learner), {kind: name for name, kind in wire.LEARNERS.items()}
-        if kind not in names:
-            raise InputError(f"algorithm: a fleet's agents cannot run its learner, {kind.__name__}")
+        outgoing, self._agents = options.outgoing, options.agents
+        if outgoing is not None and not is_built_in(outgoing):
+            outgoing = wire.OWN + label(outgoing)[:100]
         settings = Settings(
             shapes=(Shape.of(algorithm.model),),
             horizon=task.horizon,
-            learner=names[kind],
+            learner=names.get(kind, wire.OWN + kind.__name__[:100]),
+            local_steps=options.local_steps,
+            outgoing=outgoing,
             learning={name: getattr(options, name) for name in kind.reads},
             fields=dict(algorithm.fields),
             reward_bound=algorithm.reward_bound,
@@ -76,6 +81,9 @@ class FleetTransport(Transport):
         # Agents that lack the round's experience cannot make up a quorum, however long it is waited for.
         needed = 0 if request.look or 2 * attendance.devices() > len(attendance.present) else quorum
         call = Call(f"round {request.round}", body, read, needed, self._listening.deadline, hurry_after=quorum)
+        if len(agents) < self._agents:  # or a sample of silent liars could hold the fleet up
+            call.quorum, call.company = 0, 0 if request.look else self._agents // 2 + 1
+            call.unasked = set(range(self._agents)).difference(agents.tolist())
         self._discarded += self._server.broadcast(call, self.meanwhile)
         excused = dict.fromkeys(declined & self._devices(), NO_BATCH)
         return replies._replace(steps=sum(steps), excused=excused), state

@@ -16,9 +16,11 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 import numpy as np
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, ValidationError
 
+from medianrl.algorithms.res_nharpg import HessianAided
 from medianrl.core.arrays import Floats
 from medianrl.core.errors import LONGEST_TEXT, InputError, printable
 from medianrl.core.messages import Fields, Report
+from medianrl.core.packing import pack, unpack
 from medianrl.core.spaces import ActionSpace, Layout, in_words
 from medianrl.core.tensor_file import checksum
 from medianrl.envs.task import Task
@@ -39,15 +41,17 @@ SHORTEST_TIMEOUT, LONGEST_TIMEOUT = 1000, 60_000
 _WIDEST_WINDOW = 2**24
 
 _MAGIC, _FRAME = b"mRL1", struct.Struct("<4sQ")
-TRAINING, EVALUATION, RESULT, POLL, REPORT, FAILURE = b"T", b"E", b"R", b"P", b"A", b"F"
+TRAINING, EVALUATION, RESULT, POLL, REPORT, PACKED, FAILURE = b"T", b"E", b"R", b"P", b"A", b"C", b"F"
 _REQUEST, _REPORT = struct.Struct("<cQQQQQ"), struct.Struct("<cqq")
 _EVALUATION_REQUEST, _POLL = struct.Struct("<cQ?dd"), struct.Struct("<cQQQ")
 POLL_FIELDS: Fields = {"ready": ()}
 """The share of a segment that an agent has recorded, or -1 if it lacks the policy."""
 EVALUATION_FIELDS: Fields = {"mean": (), "variance": ()}
 """Of an agent's returns."""
-LEARNERS: dict[str, type[Learner]] = {"reinforce": Reinforce, "ppo": PPOLearner}
+LEARNERS: dict[str, type[Learner]] = {"reinforce": Reinforce, "ppo": PPOLearner, "hessian-aided": HessianAided}
 """Those that an agent can run. The wire carries a name, never code."""
+OWN = "your own "
+"""How the name of a user's learner or `outgoing` begins. The agent must be given that code."""
 _LONGEST_SPACE = 120
 _Word = Annotated[str, Field(max_length=200)]
 
@@ -147,13 +151,28 @@ def decode_poll(body: bytes) -> tuple[Poll, Floats]:
     return Poll(*head), numbers
 
 
-def encode_report(report: Mapping[str, Any], fields: Fields, steps: int = 0) -> bytes:
-    """The values go in the order of their `fields`, which both ends know, so the message states no name or shape."""
+def encode_report(report: Mapping[str, Any], fields: Fields, steps: int = 0, packed: bool = False) -> bytes:
+    """The values go in the order of their `fields`, which both ends know, so the message states no name or shape.
+
+    A `packed` gradient comes last.
+    """
+    is_whole = packed and np.shape(report["gradient"]) == fields["gradient"]
+    if is_whole and len(gradient := pack(report["gradient"])) < 8 * len(report["gradient"]):
+        others = _pack([report[name] for name in fields if name != "gradient"])
+        return _REPORT.pack(PACKED, report["round"], steps) + others + gradient
     return _REPORT.pack(REPORT, report["round"], steps) + _pack([report[name] for name in fields])
 
 
 def decode_report(body: bytes, fields: Fields) -> tuple[Report | None, int]:
     """The report and its steps, as claimed. The report is None if it is not of the declared size."""
+    if body.startswith(PACKED) and "gradient" in fields:
+        others = {name: shape for name, shape in fields.items() if name != "gradient"}
+        end = _REPORT.size + 8 * count_numbers(others)
+        report, steps = decode_report(REPORT + body[1:end], others)
+        try:
+            return report and report | {"gradient": unpack(body[end:], *fields["gradient"])}, steps
+        except ValueError:
+            return None, steps
     (round, steps), numbers = _unpack(_REPORT, REPORT, body)
     if len(numbers) != count_numbers(fields):
         return None, steps
@@ -280,6 +299,9 @@ class Settings(_Message):
     agent: Annotated[int, Field(ge=0, lt=MOST_AGENTS)] = 0
     """The number of the agent that gets them."""
     learner: _Word = "reinforce"
+    local_steps: Annotated[int, Field(ge=1, le=1000)] = 1
+    outgoing: _Word | None = None
+    """A built-in one, or OWN."""
     learning: dict[_Word, StrictBool | StrictInt | StrictFloat | _Word | tuple[_Word, ...] | None] = {}  # noqa: RUF012
     """The options that the learner reads."""
     fields: dict[_Word, tuple[int, ...]] = {}  # noqa: RUF012
