@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from medianrl.core.errors import InputError as InputError
     from medianrl.core.errors import NoQuorum as NoQuorum
     from medianrl.envs.mdp import TabularMDP as TabularMDP
+    from medianrl.experiments.benchmark import benchmark as benchmark
     from medianrl.experiments.folder import load_sweep as load_sweep
     from medianrl.experiments.report import report as report
     from medianrl.experiments.reproduce import reproduce as reproduce
@@ -43,6 +44,7 @@ _HOMES = {
     "Run": "training.run",
     "Sweep": "experiments.results",
     "TabularMDP": "envs.mdp",
+    "benchmark": "experiments.benchmark",
     "certify": "training.run",
     "clone": "training.cloning",
     "credentials": "transport.grpc.enrolment",

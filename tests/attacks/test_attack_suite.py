@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import kstest
 
 import medianrl
-from medianrl.attacks.adversary import ATTACKS, build_attack
+from medianrl.attacks.adversary import ATTACKS, find_attack, on_reports
 from medianrl.attacks.attack import View
 
 FINITE = [name for name in ATTACKS if name not in ("non-finite", "silent", "backdoor")]  # the last needs a policy
@@ -56,7 +56,7 @@ def sample(seed, honest=7, size=6, signal=1.0):
 
 
 def send(attack, *arguments, **keywords):
-    return build_attack(attack)(view_of(*arguments, **keywords), {})[0]
+    return on_reports(find_attack(attack))(view_of(*arguments, **keywords), {})[0]
 
 
 def shared_row(attack, honest, own, *arguments):
@@ -181,7 +181,7 @@ def test_mimic_copies_the_report_farthest_along_the_principal_axis(rows):
 
 
 def test_mimic_keeps_to_one_agent():
-    attack, state = build_attack("mimic"), {}
+    attack, state = on_reports(find_attack("mimic")), {}
     for honest, senders, copied in [
         ([0, 9, 1], [0, 2, 3, 1], 9),  # agent 2 stands out
         ([9, 0, 1], [0, 1, 2, 3], 1),  # it no longer does
@@ -238,7 +238,7 @@ def test_searches_reverse_the_mean_of_identical_rows(attack, count):
 def test_repeatable_free_of_scale_and_harmless_to_the_view(attack, scale):
     honest, own = sample(0)
     view = view_of(scale * honest, scale * own, forgetful_mean)
-    assert_array_equal(build_attack(attack)(view, {})[0], scale * send(attack, honest, own, forgetful_mean))
+    assert_array_equal(on_reports(find_attack(attack))(view, {})[0], scale * send(attack, honest, own, forgetful_mean))
     assert_array_equal(np.r_[view.honest, view.own], scale * np.r_[honest, own])
 
 
@@ -260,7 +260,7 @@ def test_the_outcome_orders_rows_by_sender_and_outlives_the_next():
 )
 def test_bad_parameters(attack, message):
     with pytest.raises(medianrl.InputError, match=message):
-        build_attack(attack, agents=10, actions=2)
+        on_reports(find_attack(attack, agents=10, actions=2))
 
 
 @pytest.mark.parametrize("attack", FINITE)
@@ -282,7 +282,7 @@ def test_attacks_that_keep_time():
     for round in range(1, 8):
         assert np.array_equal(send("betray(trust=2, strike=1)", honest, own, round=round), own) == (round % 3 > 0)
         assert (send("take-turns", honest, own, round=round) != own).any(axis=1).tolist() == [*np.eye(3)[round % 3]]
-    attack, state, pushes = build_attack("drift(size=2, rounds=2)"), {}, []
+    attack, state, pushes = on_reports(find_attack("drift(size=2, rounds=2)")), {}, []
     for round in (1, 2, 3):
         rows, state = attack(view_of(honest, own, round=round), state)
         pushes.append(np.sign(rows - own).tolist())

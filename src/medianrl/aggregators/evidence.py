@@ -88,9 +88,15 @@ def _newest(evidence: Evidence, agent: int, row: Floats, momentum: float, direct
     """Momentum would make each round repeat the evidence of the last, so it is undone. A zero says nothing."""
     previous, past, whole, square = evidence.previous[agent], momentum * evidence.weights[agent, 0], 0.0, 0.0
     evidence.weights[agent, 0], earlier = past + 1, previous if len(previous) else row
+    before, shared = 0.0, 0.0
     for k in range(len(row)):
         whole += row[k] * row[k]
         square += (row[k] + past * (row[k] - earlier[k])) ** 2
+        before += earlier[k] * earlier[k]
+        shared += earlier[k] * row[k]
+    # A report that only fades holds no new gradient. After a missed round, undoing the momentum would leave some.
+    if 0 < shared <= 1.001 * momentum * before < math.inf and shared / before * shared > (1 - 1e-10) * whole:
+        square = 0.0
     factor = 1 / math.sqrt(square) if 1e-16 * whole < square < math.inf else 0.0  # less is rounding
     for k in range(len(row) if factor else 0):
         direction[k] = (row[k] + past * (row[k] - earlier[k])) * factor

@@ -12,13 +12,14 @@ from medianrl.options.parsing import Whole
 class FLTrust(Rule):
     """The rows at the length of the server's gradient, weighted by their cosines with it, or by 0 if negative."""
 
-    episodes: Whole = Field(32, ge=1, le=1_000_000)
+    episodes: Whole | None = Field(None, ge=1, le=1_000_000)
+    """By default the server plays as much as one agent."""
 
     def most_liars(self, rows: int) -> int:
         return rows - 1
 
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
-        root = context.gradient(self.episodes)
+        root = context.gradient(self.episodes or context.episodes)
         units, length = _units(np.vstack([rows, root])), distances(root[None], np.zeros_like(root))
         trust = np.maximum(np.einsum("ij,j->i", units[:-1], units[-1]), 0)
         weights = trust / (trust.sum() or 1)

@@ -62,7 +62,7 @@ def find_algorithm(given: Any) -> type[Algorithm]:
         return ALGORITHMS[given]
     kind, keywords = find_named("algorithm", given, {})
     if isinstance(kind, partial):
-        kind, keywords = kind.func, kind.keywords | keywords
+        keywords, kind = kind.keywords | keywords, kind.func
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise InputError(f"algorithm: {label(given)} must be a subclass of one in medianrl.plugins")
     if missing := sorted(kind.__abstractmethods__):

@@ -70,7 +70,7 @@ class ResNHARPG(FedReinforce):
         """Those of its authors' program for CartPole."""
         options = options.with_defaults(activation="relu") if options.init is None else options
         options = options.with_defaults(**RIVAL_DEFAULTS | {"episodes": 1, "step_size": 0.005})
-        return within_budget(options, task).with_defaults(rounds=500)
+        return within_budget(options, task).with_defaults(rounds=1000)
 
     def start(self, params: Floats, scaling: Floats) -> ServerState:
         state = super().start(params, scaling)

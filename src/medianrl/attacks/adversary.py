@@ -171,7 +171,7 @@ class Adversary:
     ) -> Corrupted:
         """What the server gets in place of `reports`. `agents` is the agents' state before the request.
 
-        Tampering that `view.poisoned` asks for round after round builds up in momentum and critics, like real experience.
+        What `view.poisoned` asks for round after round builds up in momentum and critics, like real experience.
         So each kind has a learner's state of its own, for all who may attack. It is dropped after a round without it.
         """
         options, kept = self._options, {}

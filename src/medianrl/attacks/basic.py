@@ -15,7 +15,7 @@ class TwoFaced(Colluding):
     shift: Real = Field(1.0, ge=0, le=1e6)
 
     def row(self, view: View) -> Floats:
-        return view.mean + (-1) ** (view.recipient % 2) * self.shift * view.spread * unit(view.mean)
+        return view.mean + (-1 if view.recipient % 2 else 1) * self.shift * view.spread * unit(view.mean)
 
 
 class SignFlip(Attack):

@@ -4,11 +4,16 @@ import shlex
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from medianrl.cli.arguments import Parser, Result
 from medianrl.core.errors import AgentFailure
 from medianrl.options.commands import Reporting, Reproduction, Sweeping
 from medianrl.options.schema import Options
+
+if TYPE_CHECKING:
+    from medianrl.experiments.design import Design
+    from medianrl.experiments.results import Sweep
 
 _STARTING = "starting workers; on a machine's first use they also compile"
 _MOST_FAILURES = 10
@@ -24,10 +29,32 @@ def sweep(parser: Parser) -> Result:
 
     file = Path(arguments.pop("file"))
     design = read_design(file, arguments)
-    out = design.asked.out or Path("runs") / file.stem
+    sweep, to_do = _run_sweep(design, file.stem, out := design.asked.out or Path("runs") / file.stem)
+    data = {"out": str(out), "cells": len(sweep.cells), "seeds": sweep.seeds, "ran": to_do, **sweep.counts()}
+    text = f"{sweep!r}\nresults.csv and curves.csv are in {out}; next: medianrl report {shlex.quote(str(out))}"
+    return data | {"results": sweep.results()}, text
 
+
+def benchmark(parser: Parser) -> Result:
+    parser.add_argument("rules", nargs="*", metavar="RULE", help="your own rule, as module:name(key=value)")
+    parser.add_options(Sweeping, only=["workers", "ray"])
+    parser.add_option(Sweeping, "out", "the benchmark's folder; its finished runs are reused (default: runs/benchmark)")
+    arguments = parser.read()
+
+    from medianrl.experiments.benchmark import benchmark_design
+    from medianrl.experiments.report import report
+    from medianrl.experiments.tables import text_ranking
+
+    design = benchmark_design(arguments.pop("rules"), arguments)
+    made = report(_run_sweep(design, "benchmark", design.asked.out or Path("runs/benchmark"))[0])
+    data = {"page": str(made.page), "ranking": made.comparison.ranking, "summary": made.summary}
+    return data, "\n".join([*text_ranking(made.matrices, made.comparison), "", f"open {made.page} for each attack"])
+
+
+def _run_sweep(design: Design, name: str, out: Path) -> tuple[Sweep, int]:
+    """With its progress shown. It also gives the number of runs that were not reused."""
     from medianrl.cli.progress import progress, say
-    from medianrl.experiments.results import FAILED, OUTDATED, PENDING, Sweep, cell_name, counted
+    from medianrl.experiments.results import FAILED, OUTDATED, PENDING, cell_name, counted
     from medianrl.experiments.sweep import SweepProgress, run_sweep
 
     shows, causes, to_do = [], set[str](), 0
@@ -48,15 +75,13 @@ def sweep(parser: Parser) -> Result:
         shows[0](run.done, "failed" if outcome.status == FAILED else f"return {outcome.final_return:.4g}")
 
     with ExitStack() as display:
-        sweep = run_sweep(design, file.stem, out, on_run, on_start)
+        sweep = run_sweep(design, name, out, on_run, on_start)
     counts = sweep.counts()
     if counts[PENDING] or counts[OUTDATED]:
         raise KeyboardInterrupt("the same command goes on from here")
     if counts[FAILED]:
         raise AgentFailure(f"{sweep!r}; {out / 'results.csv'} has each cause, and the same command tries them again")
-    data = {"out": str(out), "cells": len(sweep.cells), "seeds": sweep.seeds, "ran": to_do, **counts}
-    text = f"{sweep!r}\nresults.csv and curves.csv are in {out}; next: medianrl report {shlex.quote(str(out))}"
-    return data | {"results": sweep.results()}, text
+    return sweep, to_do
 
 
 def report(parser: Parser) -> Result:
@@ -68,7 +93,13 @@ def report(parser: Parser) -> Result:
     from medianrl.experiments.tables import text_tables
 
     made = report(arguments.pop("folder"), **arguments)
-    data = {"page": str(made.page), "files": list(map(str, made.files)), "summary": made.summary, "scored": made.scored}
+    data: dict[str, Any] = {
+        "page": str(made.page),
+        "files": list(map(str, made.files)),
+        "summary": made.summary,
+        "scored": made.scored,
+    }
+    data |= {"ranking": made.comparison.ranking, "improvement": made.improvement}
     lines = [*text_tables(made.matrices), f"a run's return is {made.scored}"]
     return data, "\n".join([*lines, f"open {made.page}; the figures, table.tex and summary.csv are beside it"])
 

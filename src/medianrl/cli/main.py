@@ -29,6 +29,7 @@ COMMANDS = {
     "spaces": ("fleet", "describe an environment for a server that cannot make it"),
     "sweep": ("experiments", "train and evaluate a grid of options and seeds"),
     "report": ("experiments", "turn a sweep into a page, figures and a table"),
+    "benchmark": ("experiments", "rank your own rules beside the built-in ones, on the standard benchmark"),
     "reproduce": ("experiments", "run the published experiment: the mean against the median, under attack"),
 }
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any, NamedTuple, get_origin
@@ -17,11 +18,12 @@ from medianrl.core.errors import InputError, refuse_unknown, unknown_name
 from medianrl.experiments.results import RESERVED_COLUMNS, Label
 from medianrl.options.commands import Sweeping
 from medianrl.options.plugins import label
-from medianrl.options.schema import Options
+from medianrl.options.schema import MOST_ROUNDS, Options
 from medianrl.storage.layout import in_run_folder
 from medianrl.storage.options_file import gather_options, read_toml, resolve_paths
 
 MOST_CELLS, MOST_RUNS = 10_000, 100_000
+_CURVE_SHARE = 0.05
 _LONGEST_LABEL, _CONTROL = 100, r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
 
 
@@ -53,7 +55,9 @@ class Design:
             presets |= {name: getattr(preset, name) for name in preset.model_fields_set}
             given |= layer
         given = {name: value for name, value in given.items() if value is not None and name != "preset"}
-        return gather_options(None, presets | given).with_direct(())
+        options = gather_options(None, presets | given)
+        every = MOST_ROUNDS if options.one_instance else _CURVE_SHARE  # equipment is evaluated only at the end
+        return options.with_defaults(evaluate_every=every, greedy=self.asked.greedy).with_direct(())
 
 
 def read_design(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Design:
@@ -178,6 +182,8 @@ def as_label(value: Any) -> Label:
         return f"[{', '.join(str(as_label(item)) for item in value)}]"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}={as_label(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, partial) and value.keywords:
+        return f"{as_label(value.func)}({str(as_label(value.keywords))[1:-1]})"
     return label(value).removeprefix("__main__:").rpartition("<locals>.")[2]
 
 

@@ -4,6 +4,7 @@ import csv
 import json
 import logging
 import os
+import shutil
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from medianrl.storage.history import Columns
 MANIFEST, JOURNAL, RESULTS, CURVES = "sweep.json", "outcomes.jsonl", "results.csv", "curves.csv"
 # While the sweep runs, its tables are rewritten at least this many seconds apart, in at most this share of the time.
 _INTERVAL, _TIME_SHARE = 20.0, 0.01
+_COUNTS, _POLICIES = ("round", "episodes", "steps"), "policies"
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 Outcomes = dict[tuple[str, int], Outcome]
@@ -80,9 +82,9 @@ def _read_journal(folder: Path, version: int) -> Outcomes:
 
 
 def _decode_outcome(entry: dict[str, Any]) -> Outcome:
-    curve: Columns = {name: np.array(each, float if name == "return" else int) for name, each in entry["curve"].items()}
+    curve: Columns = {name: np.array(each, int if name in _COUNTS else float) for name, each in entry["curve"].items()}
     outcome = Outcome(entry["status"], entry["figures"], curve, entry["cause"])
-    whole = not curve or (curve.keys() == CURVE.keys() and len(set(map(len, curve.values()))) == 1)
+    whole = not curve or (curve.keys() >= CURVE.keys() and len(set(map(len, curve.values()))) == 1)
     if not whole or not (outcome.status == FAILED or (outcome.status == DONE and np.isfinite(outcome.final_return))):
         raise ValueError
     return outcome
@@ -90,7 +92,8 @@ def _decode_outcome(entry: dict[str, Any]) -> Outcome:
 
 def _encode_outcome(run: tuple[str, int], outcome: Outcome) -> bytes:
     curve = {name: [x if x == x else None for x in column.tolist()] for name, column in outcome.curve.items()}
-    return _with_checksum({"key": run[0], "seed": run[1], **vars(outcome), "curve": curve}, separators=(",", ":"))
+    fields = {"status": outcome.status, "figures": outcome.figures, "curve": curve, "cause": outcome.cause}
+    return _with_checksum({"key": run[0], "seed": run[1], **fields}, separators=(",", ":"))
 
 
 def _checksum(fields: dict[str, Any]) -> int:
@@ -120,7 +123,12 @@ def _store(folder: Path, sweep: Sweep, outcomes: Outcomes) -> None:
 
 def _write_tables(folder: Path, sweep: Sweep) -> None:
     write_csv(folder / RESULTS, list((results := sweep.results())[0]), results)
-    write_csv(folder / CURVES, [*(axis.name for axis in sweep.axes), "seed", *CURVE.values(), "status"], sweep.curves())
+    columns = [*(axis.name for axis in sweep.axes), "seed", *CURVE.values(), "status", *sweep.curve_columns().values()]
+    write_csv(folder / CURVES, columns, sweep.curves())
+
+
+def _policy_file(run: tuple[str, int]) -> str:
+    return f"{_POLICIES}/{run[0]}-{run[1]}.safetensors"
 
 
 class SweepWriter:
@@ -130,7 +138,15 @@ class SweepWriter:
         self._folder, self.sweep, self._journal = folder, sweep, journal
         self.write_tables()
 
+    def has_policy(self, run: tuple[str, int]) -> bool:
+        return "policy_file" in self.sweep.outcomes[run].figures and (self._folder / _policy_file(run)).exists()
+
     def append(self, run: tuple[str, int], outcome: Outcome) -> None:
+        if outcome.policy:
+            (self._folder / _POLICIES).mkdir(exist_ok=True)
+            write_whole(self._folder / _policy_file(run), outcome.policy)
+            outcome = replace(outcome, figures=outcome.figures | {"policy_file": _policy_file(run)}, policy=b"")
+        self.sweep.outcomes[run] = outcome
         self._journal.write(_encode_outcome(run, outcome))
         self._journal.flush()
         if time.monotonic() > self._next_tables:
@@ -179,6 +195,10 @@ def _merge_with_stored(folder: Path, shown: Path, sweep: Sweep) -> tuple[Sweep, 
         name = next(name for number in count(1) if not (folder / (name := f"earlier-{number}")).exists())
         (folder / name).mkdir()
         _store(folder / name, old, old.outcomes)
+        for file in (_policy_file(run) for run in old.outcomes if run[0].isalnum()):
+            if (folder / file).exists():
+                (folder / name / _POLICIES).mkdir(exist_ok=True)
+                shutil.copyfile(folder / file, folder / name / file)
         _write_tables(folder / name, old)
         runs = counted(lost, "finished run")
         _log.warning("%s will be replaced or left out; the sweep as it stood is kept in %s", runs, shown / name)
@@ -201,7 +221,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, An
     """Write a table. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
     with replacing(path, "w", encoding="utf-8", errors="replace", newline="") as stream:
         writer = csv.writer(stream, lineterminator="\n")
-        writer.writerow(columns)
+        writer.writerow(map(_escape_formula, columns))
         writer.writerows([_escape_formula(row[name]) for name in columns] for row in rows)
 
 

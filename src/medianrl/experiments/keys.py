@@ -25,12 +25,18 @@ class CellKeys:
 
     def __init__(self, asked: Sweeping) -> None:
         self._shared = {"medianrl's version": __version__, "medianrl's source": _digest(own_digest())}
-        self._scoring = {"evaluation_episodes": asked.evaluation_episodes, "greedy": asked.greedy}
+        self._scoring = {"evaluation_episodes": asked.evaluation_episodes, "metrics": asked.metrics}
         self._sources, self._unique = cache(imported_sources), secrets.token_hex(8)
 
     def __call__(self, cell: CheckedCell) -> tuple[str, dict[str, str]]:
         """The cell's key, and a digest of each thing that it is made from."""
-        idle = {"seed", "workers", "out", "preset", *(() if cell.resolved.byzantine else ("attack", "attackers"))}
+        idle = {
+            "seed",
+            "workers",
+            "out",
+            "preset",
+            *(() if cell.resolved.byzantine else ("attack", "attackers", "secret_coins")),
+        }
         options = {name: value for name, value in cell.resolved if name not in idle} | cell.contents | self._scoring
         basis = dict(self._shared)
         for name, value in options.items():

@@ -13,8 +13,9 @@ from medianrl.core.files import claim_folder, write_png, write_whole
 from medianrl.experiments.design import read_design
 from medianrl.experiments.results import DONE, Outcome
 from medianrl.experiments.statistics import interquartile_mean
+from medianrl.experiments.tables import markdown
 from medianrl.experiments.trials import CheckedCell, Trial, check_cell, run_trials
-from medianrl.options.commands import EVALUATION_EPISODES, Reproduction
+from medianrl.options.commands import EVALUATION_EPISODES, Reproduction, Sweeping
 from medianrl.options.schema import Options
 from medianrl.transport.portable import FileCache
 
@@ -103,7 +104,7 @@ def run_reproduction(
     on_run: Callable[[Options], object] = lambda options: None,
 ) -> Reproduced:
     seeds = range(asked.seed, asked.seed + asked.seeds)
-    trials, outcomes = [Trial.of(cell, seed, EVALUATION_EPISODES) for cell in cells for seed in seeds], {}
+    trials, outcomes = [Trial.of(cell, seed, Sweeping()) for cell in cells for seed in seeds], {}
     with closing(run_trials(trials, asked.workers)) as finished:
         for index, outcome in finished:
             options, outcomes[index] = trials[index].portable.options, outcome
@@ -132,9 +133,7 @@ def _markdown(rows: Sequence[dict[str, Any]]) -> str:
         list(rows[0]),
         *([f"{value:.0f}" if isinstance(value, float) else value for value in row.values()] for row in rows),
     ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "".join(f"| {' | '.join(map(str.ljust, row, widths, strict=True))} |\n" for row in cells)
+    return "".join(f"{line}\n" for line in markdown(cells))
 
 
 def _departures(runs: list[Options]) -> list[tuple[str, ...]]:

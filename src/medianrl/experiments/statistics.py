@@ -137,8 +137,11 @@ def score_cells(sweep: Sweep, failed_below: float | None) -> list[Score]:
 
 
 def _default_threshold(cells: list[list[Outcome]]) -> float:
-    """The default `failed_below`: halfway from the first round's median return to the best cell's score."""
+    """The default `failed_below`: halfway from the first policies' median return to the best cell's score."""
     best = max(interquartile_mean([run.final_return for run in runs]) for runs in cells)
-    firsts = [run.curve["return"][0] for runs in cells for run in runs if run.curve]
-    start = np.median([first for first in firsts if np.isfinite(first)] or [best])
-    return float(f"{(start + best) / 2:.3g}")
+    return float(f"{(start_of([run for runs in cells for run in runs], best) + best) / 2:.3g}")
+
+
+def start_of(runs: Sequence[Outcome], otherwise: float) -> float:
+    """The median return of their first policies."""
+    return float(np.median([run.first_return for run in runs if np.isfinite(run.first_return)] or [otherwise]))

@@ -7,7 +7,7 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from medianrl.algorithms.catalogue import foreign_options
+from medianrl.algorithms.catalogue import find_algorithm, foreign_to
 from medianrl.core import __version__, machine
 from medianrl.core.errors import NotApplicable
 from medianrl.core.signals import exit_on_sigterm
@@ -17,7 +17,7 @@ from medianrl.experiments.folder import open_writer
 from medianrl.experiments.keys import CellKeys
 from medianrl.experiments.results import Axis, Cell, Label, Outcome, Sweep, cell_name
 from medianrl.experiments.trials import CheckedCell, Trial, check_cell, run_trials
-from medianrl.options.plugins import check_callback
+from medianrl.options.plugins import build_named, check_callback
 from medianrl.options.schema import Options
 from medianrl.training.plan import refuse_idle
 from medianrl.transport.portable import FileCache
@@ -59,23 +59,32 @@ def run_sweep(
 ) -> Sweep:
     """Check every cell, call `on_start` with the number of runs to do, and do them."""
     refuse_nesting()
+    for metric in design.asked.metrics:
+        build_named("metrics", metric, {})
     if design.asked.ray:
         check_address(design.asked.ray)
     asked, (cells, runnable) = design.asked, _check_cells(design)
     axes = [Axis(axis, [each.label for each in levels], options_set(levels)) for axis, levels in design.axes.items()]
     found = Sweep(
-        name, __version__, asked.evaluation_episodes, asked.seed_list(), axes, cells, asked.greedy, folder=out
+        name,
+        __version__,
+        asked.evaluation_episodes,
+        asked.seed_list(),
+        axes,
+        cells,
+        asked.greedy,
+        level=asked.level,
+        folder=out,
     )
     labels, workers = {cell.key: cell.labels for cell in reversed(cells)}, asked.workers or machine.cores()
 
     with exit_on_sigterm(), open_writer(out, found) if out else nullcontext() as writer:
         found = writer.sweep if writer else found
         # Seed by seed, so that a half-finished sweep already shows every cell.
-        runs = [(key, seed) for seed in found.seeds for key in runnable if (key, seed) not in found.outcomes]
+        kept = {run for run in found.outcomes if not (writer and asked.keep_policies) or writer.has_policy(run)}
+        runs = [(key, seed) for seed in found.seeds for key in runnable if (key, seed) not in kept]
         cores_each = 1 if asked.ray else max(workers // max(len(runs), 1), 1)
-        trials = [
-            Trial.of(runnable[key], seed, asked.evaluation_episodes, asked.greedy, cores_each) for key, seed in runs
-        ]
+        trials = [Trial.of(runnable[key], seed, asked, cores_each) for key, seed in runs]
         on_start(found, len(runs))
         finished = run_trials(trials, asked.workers, asked.ray)
         try:
@@ -117,5 +126,5 @@ def _check_cells(design: Design) -> tuple[list[Cell], dict[str, CheckedCell]]:
 
 def _recorded(options: Options) -> dict[str, Label]:
     """The options that sweep.json lists for a cell."""
-    idle = {"seed", "workers", "tensorboard"}.union(foreign_options(options.algorithm))
+    idle = {"seed", "workers", "tensorboard", "greedy"}.union(foreign_to(find_algorithm(options.algorithm)))
     return {name: as_label(value) for name, value in options if value is not None and name not in idle}

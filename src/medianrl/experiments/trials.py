@@ -1,8 +1,8 @@
 """Checking a grid's cells, and running trials: one cell with one seed each, in worker processes or on Ray."""
 
-from collections.abc import Callable, Generator, Sequence
+import re
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import cloudpickle
 
 from medianrl.aggregators.rules import Mean, build_rule
 from medianrl.aggregators.steps import Composed
+from medianrl.algorithms.base import NO_STEP
 from medianrl.attacks.adversary import find_attack
 from medianrl.core import machine
 from medianrl.core.errors import NotApplicable, cause
@@ -17,7 +18,10 @@ from medianrl.core.pool import Pool
 from medianrl.core.worker import IN_POOL, ProcessWorker
 from medianrl.envs.tabular import TabularTask
 from medianrl.experiments.results import CURVE, DONE, FAILED, Outcome
+from medianrl.options.commands import Sweeping
+from medianrl.options.plugins import build_named, label, logged
 from medianrl.options.schema import Options
+from medianrl.training.evaluator import scored
 from medianrl.training.loop import start_plan
 from medianrl.training.plan import idle_options, make_plan
 from medianrl.training.run import Run
@@ -26,6 +30,7 @@ from medianrl.transport.ray import RayPool
 
 # Every core has a process already.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_USUAL_COLUMNS = {*CURVE, *NO_STEP, "seconds", "reports", "evaluation", "honest_return", "bytes_sent"}
 
 
 class CheckedCell(NamedTuple):
@@ -43,11 +48,13 @@ class Trial(NamedTuple):
 
     portable: PortableOptions
     evaluation_episodes: int
-    greedy: bool
+    metrics: tuple[Any, ...]
+    keeps_policy: bool
 
     @classmethod
-    def of(cls, cell: CheckedCell, seed: int, episodes: int, greedy: bool = False, workers: int = 1) -> Trial:
-        return cls(cell.portable.with_options(seed=seed, workers=workers), episodes, greedy)
+    def of(cls, cell: CheckedCell, seed: int, asked: Sweeping, workers: int = 1) -> Trial:
+        portable = cell.portable.with_options(seed=seed, workers=workers)
+        return cls(portable, asked.evaluation_episodes, asked.metrics, asked.keep_policies)
 
 
 def check_cell(options: Options, files: FileCache) -> CheckedCell:
@@ -79,36 +86,44 @@ def _check_liars(options: Options) -> None:
         raise NotApplicable(f"the rule allows for at most {most} of {options.agents} agents, not {options.byzantine}")
 
 
-def _without_attackers(run: Run) -> Run:
-    """The run without the fixed attackers' environments, which may be poisoned. Redrawn attackers stay in."""
-    options = run.options
-    honest = (options.attackers == "fixed" and options.agents - options.byzantine) or options.agents
-    kept = {"agents": honest, "agent_env_args": options.agent_env_args[:honest]}
-    return replace(run, options=options.model_copy(update=kept))
-
-
 def run_trial(trial: Trial) -> Outcome:
     """Train and evaluate one run, in a worker. No file is written, and a failure is an outcome too."""
     try:
         with make_plan(trial.portable.restore()) as plan:
+            first = plan.evaluator.point(plan.policy, ())
             run = start_plan(plan)
-        if run.stopped == "interrupted":
-            return Outcome(FAILED, cause="KeyboardInterrupt")
-        returns = _without_attackers(run).evaluate(trial.evaluation_episodes, trial.greedy)
+            if run.stopped == "interrupted":
+                return Outcome(FAILED, cause="KeyboardInterrupt")
+            returns = plan.evaluator.returns(run.policy, run.peers, trial.evaluation_episodes)
+        own = {name: value for metric in trial.metrics for name, value in _measured(metric, run).items()}
     except Exception as error:
         return Outcome(FAILED, cause=cause(error))
     last = {name: column[-1].item() for name, column in run.metrics.items() if len(column)}
+    columns = {name: run.metrics[name].astype(float) for name in last if name not in _USUAL_COLUMNS}
+    curve = {name: run.metrics[name] for name in (*CURVE, "evaluation") if last} | columns
+    curve |= {"return": run.metrics["honest_return"]} if "honest_return" in last else {}
     figures = {
-        "return": float(returns.mean()),
-        "return_std": float(returns.std()),
+        "return": float(scored(returns, run.peers).mean()),
+        "return_std": float(scored(returns, run.peers).std()),
+        "worst_agent": float(returns.mean(axis=1).min()),
+        "first_return": first,
         "rounds_done": last.get("round", 0),
         "episodes_done": last.get("episodes", 0),
         "steps_done": last.get("steps", 0),
+        "bytes_sent": last.get("bytes_sent", 0),
         "seconds": round(last.get("seconds", 0.0), 4),
         "dropped": sum(run.dropped.values()),
         "stopped": run.stopped,
+        "logged": {name: known[-1].item() for name, each in columns.items() if len(known := each[each == each])} | own,
     }
-    return Outcome(DONE, figures, {name: run.metrics[name] for name in CURVE if last})
+    return Outcome(DONE, figures, curve, policy=run.policy.encode() if trial.keeps_policy else b"")
+
+
+def _measured(metric: Any, run: Run) -> dict[str, float]:
+    value = build_named("metrics", metric, {})(run)
+    name = re.findall(r"\w+", label(metric).partition("(")[0])[-1]
+    values = value if isinstance(value, Mapping) else {name.lstrip("_"): value}
+    return {name: number for item in values.items() for name, number in logged(*item).items()}
 
 
 def run_trials(trials: Sequence[Trial], workers: int | None, ray: str | None = None) -> Generator[tuple[int, Outcome]]:

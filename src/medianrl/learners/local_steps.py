@@ -1,7 +1,7 @@
 """Local steps: an agent learns on its own for a while, and reports the mean of the gradients that it followed.
 
-With the optimiser `sgd` that is federated averaging. With another, the agent's steps are plain but of the same length as
-the server's, and the server's optimiser works on the aggregate, as in Reddi et al. (2021).
+With the optimiser `sgd` that is federated averaging. With another, the agent's steps are plain but as long as the
+server's, and the server's optimiser works on the aggregate, as in Reddi et al. (2021).
 """
 
 import numpy as np
@@ -64,4 +64,4 @@ class LocalSteps(Wrapper):
         factor, *lengths = request.extras["local_step"]
         parts = zip(np.split(gradient, [self.model.size]), lengths, strict=True)
         moves = [part * (factor + length / np.sqrt(np.square(part).mean())) for part, length in parts if len(part)]
-        return np.nan_to_num(np.concatenate(moves), posinf=0, neginf=0).clip(-1e18, 1e18)
+        return np.asarray(np.nan_to_num(np.concatenate(moves), posinf=0, neginf=0).clip(-1e18, 1e18))

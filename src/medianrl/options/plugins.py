@@ -99,7 +99,7 @@ def build_named[Piece: Checked](
     """
     found, keywords = find_named(option, given, known)
     if isinstance(found, partial) and inspect.isclass(found.func) and not found.args:
-        found, keywords = found.func, found.keywords | keywords
+        keywords, found = found.keywords | keywords, found.func
     if isinstance(found, str) and isinstance(given, str) and found in known:
         try:
             return known[found].check(keywords, "parameter")

@@ -94,7 +94,7 @@ class TamperedSampler:
             if self._tampering.reward and not played.failures:
                 steps = Segments._make(field[0] for field in played.segments)
                 rng, ends = _generator(episode_keys(job.stream, agent, 0, 1), 1), np.r_[steps.ended[:-1], True]
-                play = Play(job.policy, self._gamma, rng, partial(tuple, (steps.observations, steps.drawn)), ends)
+                play = Play(job.policy, self._gamma, rng, partial(_in_segment, steps), ends)
                 rewards = _call(self._tampering.reward, steps.rewards, play)[None]
                 played = played._replace(segments=played.segments._replace(rewards=rewards))
             parts.append(played)
@@ -112,6 +112,10 @@ def _recorded(job: Job, batch: Batch, steps: tuple[Any, Any], keys: Any) -> tupl
     actor = job.policy.model.actor(job.policy, advanced(keys, 2 * steps[0]), job.mode)
     actor.act(seen)
     return seen, actor.drawn
+
+
+def _in_segment(steps: Segments) -> tuple[Floats, Singles]:
+    return steps.observations, steps.drawn
 
 
 def _generator(keys: NDArray[np.uint32], purpose: int) -> np.random.Generator:

@@ -9,6 +9,7 @@ import numpy as np
 from medianrl.algorithms.base import ServerState
 from medianrl.core import machine
 from medianrl.core.arrays import Floats
+from medianrl.core.errors import AgentFailure
 from medianrl.core.streams import stream_key
 from medianrl.envs.task import Task
 from medianrl.models.model import Policy
@@ -42,7 +43,7 @@ class Evaluator:
         rounds = math.inf if options.forever else options.rounds
         return max((state.round - 1) / rounds, state.steps / (options.steps_per_agent or math.inf))
 
-    def returns(self, policy: Policy, peers: Sequence[Policy], episodes: int, purpose: str) -> Floats:
+    def returns(self, policy: Policy, peers: Sequence[Policy], episodes: int, purpose: str = "evaluation") -> Floats:
         """[agent, episode]. It has one row for all honest agents, if they share their task and their policy."""
         stream, differ = stream_key(self._options.seed, purpose), self._task.agents_differ
         if not peers:
@@ -59,7 +60,10 @@ class Evaluator:
     def point(self, policy: Policy, peers: Sequence[Policy]) -> float:
         """One of the learning curve's. Each meets the same noise, and none meets that of the final score."""
         episodes = -(-self._options.curve_episodes // (len(self._honest) if self._task.agents_differ else 1))
-        return float(scored(self.returns(policy, peers, episodes, "curve"), peers).mean())
+        try:
+            return float(scored(self.returns(policy, peers, episodes, "curve"), peers).mean())
+        except AgentFailure:  # training bears an environment that fails now and then, so this must too
+            return math.nan
 
     def close(self) -> None:
         if "_sampler" in vars(self):

@@ -36,8 +36,63 @@ class Round(NamedTuple):
     failures: dict[int, str]
 
 
+class _Looks(NamedTuple):
+    """What a round's looks have brought. The last four are of the last look."""
+
+    progress: Progress
+    failures: dict[int, str]
+    lost: dict[int, str]
+    """Why each other agent has no report."""
+    update: Update
+    reports: Admitted
+    honest: Admitted | None
+    logged: dict[str, float]
+
+
 def play_round(plan: Plan, transport: Transport, before: Progress, began: float) -> Round | None:
-    """One round, or None if the algorithm has no budget for it. Most take one look at the agents' reports."""
+    """One round, or None if the algorithm has no budget for it."""
+    if not (looks := _look_until_done(plan, transport, before)):
+        return None
+    options, defence, reports, (state, _, _, tally) = (
+        plan.options,
+        plan.algorithm.defence,
+        looks.reports,
+        looks.progress,
+    )
+    link_figures, discarded = transport.review(len(reports.agents))
+    metrics = _metrics(plan, before, looks, link_figures)
+    at_target = _is_at_target(plan, looks)
+    if options.steps_per_agent and (own := played_so_far(state.root)[1] - played_so_far(before.server.root)[1]):
+        state = state._replace(steps=state.steps + own / options.agents)
+    if options.guard:
+        state = reviewed(before.server, state, _with_new_returns(reports), options.agents, defence.tolerate)
+        metrics |= {"version": version_of(before.server), "rollback": int(is_holding(state))}
+    for key, (means, shares) in zip(options.log_info, reports.values.get("info", np.empty((0, 0, 0))).T, strict=True):
+        metrics[info_column(key)] = (
+            float(middle(means[shares > 0])) if 2 * (shares > 0).sum() > len(means) else math.nan
+        )
+    if isinstance(plan.task, TabularTask):
+        metrics |= _exact_figures(plan.task, before.server.params, state.params)
+    logged = looks.logged
+    if plan.evaluator.is_due(before.server, state, at_target):
+        policy = Policy(plan.policy.model, state.params, state.scaling)
+        metrics["evaluation"] = plan.evaluator.point(policy, plan.algorithm.peers(state))
+        logged = (plan.adversary.measure(policy, state.round) if policy.model is plan.algorithm.model else {}) | logged
+    for figures in (looks.update.logged or {}, logged):
+        for name in figures.keys() & metrics.keys():
+            raise InputError(f"log: metrics.csv already has a column named {name}")
+        metrics |= figures
+    metrics["seconds"] = seconds = time.perf_counter() - began
+    dropped = dict(Counter(tally.dropped) + Counter(discarded)) if discarded else tally.dropped
+    tally = tally._replace(seconds=seconds, dropped=dropped, at_target=at_target)
+    rows = judge(
+        reports._replace(dropped=looks.lost), looks.update.aggregate, options.agents, defence.verdicts(state.rule)
+    )
+    return Round(looks.progress._replace(server=state, tally=tally), metrics, rows, looks.failures)
+
+
+def _look_until_done(plan: Plan, transport: Transport, before: Progress) -> _Looks | None:
+    """Most rounds take one look at the agents' reports."""
     options, algorithm, (state, agents, attack, tally) = plan.options, plan.algorithm, before
     episodes, steps, sent, dropped = tally.episodes, tally.steps, tally.bytes_sent, Counter(tally.dropped)
     failures, lost, segment = dict[int, str](), dict[int, str](), 0
@@ -45,9 +100,8 @@ def play_round(plan: Plan, transport: Transport, before: Progress, began: float)
     is_sample = len(asked) < options.agents
     unasked = dict.fromkeys(np.setdiff1d(np.arange(options.agents), asked).tolist() if is_sample else (), NOT_ASKED)
     own = rows_of(agents, asked) if is_sample else agents
-    while state.round == before.server.round:
-        request = algorithm.request(state)
-        if request is None:
+    while True:
+        if (request := algorithm.request(state)) is None:
             return None
         request, segment = request._replace(version=version, rollbacks=rollbacks), segment or request.steps
         replies, learnt = plan.adversary.ask(transport.ask, request, asked, own)
@@ -68,53 +122,54 @@ def play_round(plan: Plan, transport: Transport, before: Progress, began: float)
         # Of several looks at the same experience, the first that loses an agent's report gives the reason.
         reasons = fresh.dropped | {agent: f"failed: {cause}" for agent, cause in replies.failures.items()}
         reasons |= {**replies.excused, **unasked, **dict.fromkeys(plan.shut_out, NOT_ENROLLED)}
-        faults = (reason for agent, reason in reasons.items() if agent not in lost and reason not in EXCUSES)
-        dropped.update(reason.partition(":")[0] for reason in faults)
+        for agent, reason in reasons.items():
+            if agent not in lost and reason not in EXCUSES:
+                dropped[reason.partition(":")[0]] += 1
         lost = reasons | lost
-
-    link_figures, discarded = transport.review(len(reports.agents))
-    dropped.update(discarded)
-    metrics = {"round": before.server.round, "episodes": episodes * len(asked) // options.agents, "steps": steps}
-    metrics |= {"seconds": 0.0, "return": reports.median_return(), "reports": len(fresh.agents)}
-    metrics |= link_figures | update.figures
-    if participation.recalls(options):
-        metrics["recalled"] = len(reports.agents) - len(fresh.agents)
-    honest = _honest_reports(plan, request, replies.reports)
-    if honest and "episodes" in honest.values and len(honest.agents):
-        metrics["episodes"] = int(middle(honest.values["episodes"]))
-    judges = honest or (reports if options.target_return is None else algorithm.defence.believable(reports))
-    voters = len(judges.agents) if judges is not reports else options.agents if "recalled" in metrics else len(asked)
-    at_target = options.target_return is not None and judges.reach(options.target_return, voters)
-    state = _with_server_play(options, metrics, before.server, state)
-    if options.guard:
-        state = reviewed(before.server, state, _with_new_returns(reports), options.agents, algorithm.defence.tolerate)
-        metrics |= {"version": version, "rollback": int(is_holding(state))}
-    for key, (means, shares) in zip(options.log_info, reports.values.get("info", np.empty((0, 0, 0))).T, strict=True):
-        metrics[info_column(key)] = (
-            float(middle(means[shares > 0])) if 2 * (shares > 0).sum() > len(means) else math.nan
-        )
-    if isinstance(plan.task, TabularTask):
-        metrics |= _exact_figures(plan.task, before.server.params, state.params)
-    if options.evaluate_every or options.outgoing is not None:
-        metrics["bytes_sent"] = sent
-    logged = corrupted.figures
-    if options.evaluate_every:
-        metrics |= {"evaluation": math.nan} | ({"honest_return": honest.median_return()} if honest else {})
-    if plan.evaluator.is_due(before.server, state, at_target):
-        policy = Policy(plan.policy.model, state.params, state.scaling)
-        metrics["evaluation"] = plan.evaluator.point(policy, algorithm.peers(state))
-        logged = (plan.adversary.measure(policy, state.round) if policy.model is algorithm.model else {}) | logged
-    for figures in (update.logged or {}, logged):
-        for name in figures.keys() & metrics.keys():
-            raise InputError(f"log: metrics.csv already has a column named {name}")
-        metrics |= figures
-    metrics["seconds"] = seconds = time.perf_counter() - began
+        if state.round != before.server.round:
+            break
     agents = with_rows(agents, asked, own, options.agents) if is_sample else own
-    progress = Progress(state, agents, attack, Tally(episodes, steps, seconds, dict(dropped), at_target, sent))
-    rows = judge(
-        reports._replace(dropped=lost), update.aggregate, options.agents, algorithm.defence.verdicts(state.rule)
-    )
-    return Round(progress, metrics, rows, failures)
+    progress = Progress(state, agents, attack, Tally(episodes, steps, tally.seconds, dict(dropped), False, sent))
+    honest = _honest_reports(plan, request, replies.reports)
+    return _Looks(progress, failures, lost, update, reports, honest, corrupted.figures)
+
+
+def _metrics(plan: Plan, before: Progress, looks: _Looks, link_figures: dict[str, float]) -> dict[str, float]:
+    """The counts and the returns. What the server plays counts too, shared out among the agents."""
+    options, tally, reports, honest = plan.options, looks.progress.tally, looks.reports, looks.honest
+    fresh = len(reports.agents) if reports.fresh is None else int(reports.fresh.sum())
+    metrics: dict[str, float] = {
+        "round": before.server.round,
+        "episodes": tally.episodes * options.asked // options.agents,
+    }
+    metrics |= {"steps": tally.steps, "seconds": 0.0, "return": reports.median_return(), "reports": fresh}
+    metrics |= link_figures | looks.update.figures
+    if honest and "episodes" in honest.values:
+        metrics["episodes"] = int(middle(honest.values["episodes"]))
+    for name, count in zip(("server_episodes", "server_steps"), played_so_far(looks.progress.server.root), strict=True):
+        if looks.progress.server.root:
+            metrics[name] = metrics.get(name, 0) + count
+    metrics["episodes"] += math.ceil(metrics.get("server_episodes", 0) / options.agents)
+    metrics["steps"] += metrics.get("server_steps", 0)
+    if participation.recalls(options):
+        metrics["recalled"] = len(reports.agents) - fresh
+    if options.evaluate_every or options.outgoing is not None:
+        metrics["bytes_sent"] = tally.bytes_sent
+    if options.evaluate_every:
+        metrics["evaluation"] = math.nan
+    if options.evaluate_every and options.byzantine:
+        metrics["honest_return"] = honest.median_return() if honest else math.nan
+    return metrics
+
+
+def _is_at_target(plan: Plan, looks: _Looks) -> bool:
+    """A run that is measured goes by the honest agents' returns."""
+    options = plan.options
+    if options.target_return is None:
+        return False
+    reports = looks.honest or plan.algorithm.defence.believable(looks.reports)
+    voters = options.agents if participation.recalls(options) else options.asked
+    return reports.reach(options.target_return, voters if reports is looks.reports else len(reports.agents))
 
 
 def _update(
@@ -142,7 +197,7 @@ def _bytes_in(options: Options, request: Request, reports: Mapping[int, Report])
 
 def _honest_reports(plan: Plan, request: Request, reports: Mapping[int, Report]) -> Admitted | None:
     """Without the gradients, for a run that is measured while some agents attack."""
-    if not (plan.options.evaluate_every and plan.options.byzantine):
+    if not (plan.options.evaluate_every and plan.options.byzantine and reports):
         return None
     liars = plan.adversary.attackers(request.round)
     agents = [agent for agent in reports if agent not in liars] or list(reports)
@@ -150,20 +205,6 @@ def _honest_reports(plan: Plan, request: Request, reports: Mapping[int, Report])
     return Admitted(
         np.array(agents), {name: np.array([reports[agent][name] for agent in agents]) for name in names}, {}
     )
-
-
-def _with_server_play(
-    options: Options, metrics: dict[str, float], before: ServerState, state: ServerState
-) -> ServerState:
-    """What the server plays counts too, shared out among the agents."""
-    episodes, steps = played_so_far(state.root)
-    if steps:
-        metrics["server_episodes"] = metrics.get("server_episodes", 0) + episodes
-        metrics["server_steps"] = metrics.get("server_steps", 0) + steps
-    metrics["episodes"] += math.ceil(metrics.get("server_episodes", 0) / options.agents)
-    metrics["steps"] += metrics.get("server_steps", 0)
-    spent = (steps - played_so_far(before.root)[1]) / options.agents
-    return state._replace(steps=state.steps + spent) if spent and options.steps_per_agent else state
 
 
 def _with_new_returns(reports: Admitted) -> Admitted:

@@ -161,8 +161,8 @@ class Agent:
         self._adopt(settings)
 
     def _learner_type(self, name: str) -> type[Learner]:
-        if kind := wire.LEARNERS.get(name):
-            return kind
+        if name in wire.LEARNERS:
+            return wire.LEARNERS[name]
         if not name.startswith(wire.OWN):
             raise wire.Malformed(f"it asks for the learner {printable(name)}, which this agent lacks")
         given = self._joining.algorithm

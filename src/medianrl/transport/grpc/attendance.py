@@ -222,7 +222,8 @@ class Attendance:
     def _lack_quorum(self, call: Call, seconds: float) -> None:
         """Count `seconds` without a quorum: warn now and then, and raise NoQuorum when the patience is spent."""
         self._without_quorum += seconds
-        state = f"{call.valid} valid reports of the {call.quorum or call.company} needed, and {len(self.present)} agents connected"
+        needed = call.quorum or call.company
+        state = f"{call.valid} valid reports of the {needed} needed, and {len(self.present)} agents connected"
         if self._without_quorum >= self._patience:
             raise NoQuorum(f"no quorum for {self._patience:g} s, in {call.title}: {state}")
         if self._without_quorum >= self._next_notice:
