@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import medianrl
 from medianrl.compiled import check_env
 from medianrl.engine.noise import episode_keys
 from medianrl.envs.compiled import compiled_task
@@ -70,3 +71,16 @@ def test_every_machine_of_the_fleet_improves(run_example):
 def test_training_improves_on_the_thermostat(run_example):
     thermostat, clone, trained, *suspects = run_example("better_controller")
     assert (clone, trained < 0.95 * thermostat, suspects) == (pytest.approx(thermostat, rel=0.05), True, [7, 8, 9])
+
+
+@pytest.mark.slow
+def test_three_own_pieces_in_one_sweep(monkeypatch, tmp_path):
+    monkeypatch.chdir(EXAMPLES)
+    for name in ("own_algorithm", "own_root_rule", "own_reward_attack"):
+        assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 40
+    results = medianrl.sweep("own-pieces.toml", seeds=1, workers=1, out=tmp_path).results()
+    worst = {
+        row["method"]: min(each["return"] for each in results if each["method"] == row["method"]) for row in results
+    }
+    assert (worst.pop("mean") < 200, min(worst.values()) > 400) == (True, True)
+    assert {row["method"] for row in results if row["opposed"] is not None} == {"best aligned"}

@@ -14,7 +14,8 @@ from medianrl.algorithms.defence import Defence
 from medianrl.core.errors import InputError, NotApplicable
 
 LARGEST = np.finfo(float).max
-ROBUST = [name for name in RULES if name not in ("mean", "fedpg-filter")]  # the filter must be told the rows' scale
+# The filter must be told the rows' scale, and FLTrust needs an environment.
+ROBUST = [name for name in RULES if name not in ("mean", "fedpg-filter", "fltrust")]
 # A rule, then the steps before it.
 DEFENCES = [*ROBUST, *(f"{rule} {step}" for rule in ("geometric-median", "multi-krum") for step in STEPS)]
 DEFENCES += ["trimmed-mean adaptive-clipping bucketing nearest-neighbour-mixing"]
@@ -323,7 +324,7 @@ def test_sizes_past_the_limit_are_refused(name, fits, too_big):
     [
         ("mean bucket", "pre_aggregation: unknown name 'bucket'; did you mean 'bucketing'"),
         ("mean bucketing(size=0)", "pre_aggregation bucketing: size: must be greater"),
-        ("mean numpy:mean", "pre_aggregation: unknown name 'numpy:mean'"),
+        ("mean mixing", "pre_aggregation: unknown name 'mixing'"),
         ("centred-clipping(radius=0)", "radius: must be greater"),
         ("multi-krum(kep=2)", "did you mean 'keep'"),
     ],

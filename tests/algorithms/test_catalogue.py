@@ -10,11 +10,11 @@ import medianrl
 from medianrl.algorithms.catalogue import ALGORITHMS
 from medianrl.algorithms.fedreinforce import FedReinforce
 from medianrl.options.commands import SERVED_ALGORITHMS
-from medianrl.options.schema import Options
+from medianrl.options.schema import ALGORITHM_NAMES, Options
 
 
 def test_the_options_list_every_algorithm():
-    assert Options.choices("algorithm") == tuple(ALGORITHMS)
+    assert tuple(ALGORITHMS) == ALGORITHM_NAMES
     assert tuple(name for name, kind in ALGORITHMS.items() if kind.can_serve) == SERVED_ALGORITHMS
     assert {name for kind in ALGORITHMS.values() for name in kind.own_options} <= Options.model_fields.keys()
 

@@ -17,7 +17,9 @@ import medianrl
 from medianrl.attacks.adversary import ATTACKS, find_attack, on_reports
 from medianrl.attacks.attack import View
 
-FINITE = [name for name in ATTACKS if name not in ("non-finite", "silent", "backdoor")]  # the last needs a policy
+FINITE = [
+    name for name in ATTACKS if name not in ("non-finite", "silent", "backdoor", "boundary-split")
+]  # those need a policy
 
 
 def mean(rows):
@@ -200,14 +202,6 @@ def test_avg_zero(rows):
     assert_allclose(outcome(mean, honest, shared_row("avg-zero", honest, own)), 0, atol=1e-14)
 
 
-@pytest.mark.parametrize(("attack", "expected"), [("random-action", [True, 1]), ("reward-flip", [False, -1])])
-def test_poisoned_experience(attack, expected):
-    def poisoned(random_actions=False, reward_scale=1.0):
-        return [[random_actions, reward_scale]]
-
-    assert send(attack, [[7, 7]], [[8, 8]], poisoned=poisoned) == [expected]
-
-
 @pytest.mark.parametrize("attack", FINITE)
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("honest", [[], [0.3], [0.1] * 7, [0] * 7, [-1, 1], [1, 2, 4]], ids=str)
@@ -260,7 +254,7 @@ def test_the_outcome_orders_rows_by_sender_and_outlives_the_next():
 )
 def test_bad_parameters(attack, message):
     with pytest.raises(medianrl.InputError, match=message):
-        on_reports(find_attack(attack, agents=10, actions=2))
+        medianrl.train(attack=attack, byzantine=3)
 
 
 @pytest.mark.parametrize("attack", FINITE)

@@ -124,6 +124,6 @@ def test_random_action_ignores_the_policy():
     log, eager = [], [(np.zeros((1, 3)), [0, 9, 0])]
     options = TINY | {"agents": 1, "rounds": 1, "episodes": 100, "byzantine": 1, "attack": "random-action"}
     medianrl.train(env=lambda: Recording(spaces.Box(0, 1), spaces.Discrete(3), log), init=eager, **options)
-    honest, random = ([step[1] for episode in half for step in episode] for half in (log[:100], log[100:]))
-    assert np.mean(np.equal(honest, 1)) > 0.98
+    assert len(log) == 100
+    random = [step[1] for episode in log for step in episode]
     assert stats.chisquare(np.bincount(random, minlength=3)).pvalue > 0.01

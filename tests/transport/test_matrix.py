@@ -11,7 +11,6 @@ from medianrl.algorithms.catalogue import ALGORITHMS
 from medianrl.algorithms.fedreinforce import FedReinforce
 from medianrl.core.pool import Pool
 from medianrl.learners.reinforce import Reinforce
-from medianrl.transport.grpc import wire
 
 PENDULUM = {"env": "gymnasium:Pendulum-v1", "horizon": 12}
 LEARNERS = {
@@ -29,9 +28,16 @@ LEARNERS = {
     "a budget of steps": {"algorithm": "gm-fedreinforce", "steps_per_agent": 200},
     "anchored corrections": {"algorithm": "fedpg-br"},
     "recursive corrections": PENDULUM | {"algorithm": "byzpg"},
+    "Hessian-vector products": {"algorithm": "res-nharpg", "eta": 0},
+    "no server": {"algorithm": "decbyzpg", "episodes": 5},
+    "savings": {"local_steps": 2, "outgoing": "top-k", "participation": 0.67, "rounds": 6},
+    "savings on segments": {"algorithm": "ppo", "episodes": None, "segment": 20, "epochs": 2, "hidden": (8,)}
+    | {"local_steps": 2, "outgoing": "sign(feedback=true)", "participation": 0.67, "rounds": 6},
+    "a root gradient": {"aggregator": "fltrust", "evaluate_every": 2},
 }
 # Its actors take seconds to start, and these ship nothing that the other rows do not.
-NOTHING_NEW_FOR_RAY = ("plain", "segments", "masks", "a budget of steps", "memory")
+NOTHING_NEW_FOR_RAY = ("plain", "segments", "masks", "a budget of steps", "memory", "anchored corrections")
+NOTHING_NEW_FOR_RAY += ("recursive corrections", "Hessian-vector products", "savings on segments", "a root gradient")
 RAY = [
     pytest.mark.slow,
     pytest.mark.xdist_group("ray"),
@@ -100,17 +106,15 @@ class Signs(Reinforce):
         return {**super().offers(), "signs": (2, self.model.size)}
 
     def __call__(self, request, *rest):
-        replies, state = super().__call__(request._replace(fields=super().offers()), *rest)
+        fields = {name: shape for name, shape in request.fields.items() if name != "signs"}
+        replies, state = super().__call__(request._replace(fields=fields), *rest)
         for report in replies.reports.values():
             report["signs"] = np.tile(np.sign(report["gradient"]), (2, 1))
         return replies, state
 
 
 class SignVote(FedReinforce):
-    def __init__(self, options, task, model, agents):
-        super().__init__(options, task, model, agents)
-        self.learner = Signs(model, options)
-        self.fields = self.learner.offers()
+    learner_type = Signs
 
     def update(self, state, reports):
         return super().update(
@@ -118,14 +122,27 @@ class SignVote(FedReinforce):
         )
 
 
-def test_a_fleet_runs_another_learner_once_it_is_listed(rig, monkeypatch):
-    plain = local()
-    monkeypatch.setitem(ALGORITHMS, "gm-fedreinforce", SignVote)
-    with pytest.raises(medianrl.InputError, match="cannot run its learner, Signs"):
-        rig.serve()
-    monkeypatch.setitem(wire.LEARNERS, "signs", Signs)
-    rig.join_all()
-    assert rig.serve().params.tobytes() == local().params.tobytes() != plain.params.tobytes()
+def test_a_fleet_runs_the_code_that_each_agent_is_given(rig):
+    own = {"algorithm": SignVote, "outgoing": np.round}
+    rig.join_all(**own)
+    assert rig.serve(**own).params.tobytes() == local(**own).params.tobytes() != local().params.tobytes()
+
+
+@pytest.mark.parametrize("own", [{"algorithm": SignVote}, {"outgoing": "numpy:round"}])
+def test_a_server_sends_no_code(rig, own):
+    rig.join_all(2, **own)
+    odd = rig.join(2)
+    served = rig.serving(**own, deadline=1, rounds=50, callback=lambda result: odd.done())
+    with pytest.raises(medianrl.InputError, match="a server sends no code"):
+        odd.result(30)
+    assert set(served.result(30).metrics["reports"]) == {2}
+
+
+def test_a_sample_of_absent_agents_holds_nobody_up(rig):
+    rig.join_all(2)
+    run = rig.serve(participation=0.34, rounds=20, deadline=0.5)
+    assert set(run.metrics["reports"]) == {0, 1}
+    assert run.metrics["step_size"].any()
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,8 @@ class PPO(FedReinforce):
     def request(self, state: ServerState) -> Request:
         look, extras = int(state.memory["look"]), {name: state.memory[name] for name in self.learner.takes()}
         left = self._budget - state.steps * self.options.agents / self.options.asked
-        steps = 0 if look else max(math.ceil(min(left - 1e-6, self._segment)), 1)
+        is_last = state.round * self._segment >= self._budget
+        steps = 0 if look else max(math.ceil(left - 1e-6), 1) if is_last else self._segment
         extras |= self.local_step(state, _STEP_SIZE)
         return Request(
             state.round, state.params, state.scaling, range(0), self.fields, steps=steps, look=look, extras=extras

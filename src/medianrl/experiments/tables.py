@@ -156,7 +156,10 @@ def _cells(entries: Sequence[_Entry]) -> Iterator[str]:
 
 
 def _table(caption: str, label: str, rules: Sequence[str], columns: Sequence[_Column]) -> str:
-    lines = [r"\begin{table}[htbp]", r"\centering\footnotesize\setlength{\tabcolsep}{3pt}"]
+    lines = [
+        r"\begin{table}[htbp]",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}\setlength{\belowcaptionskip}{4pt}",
+    ]
     lines += [rf"\caption{{{for_latex(caption)}}}", rf"\label{{{label}}}"]
     names = "l" if max(map(_width, rules)) <= _NAMES else f"p{{{_NAMES}pt}}"
     for index, block in enumerate(_blocks(rules, columns)):

@@ -1,0 +1,153 @@
+"""Users' algorithms, optimisers and steps, and what a rule may ask of the server."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import medianrl
+from medianrl.aggregators.fltrust import FLTrust
+from medianrl.aggregators.rule import Context
+from medianrl.envs.tabular import MDPS
+from medianrl.plugins import FedReinforce, Reinforce
+
+SMALL = {"episodes": 4, "rounds": 5, "workers": 1}
+PPO = {"algorithm": "ppo", "segment": 16, "epochs": 2, "hidden": (8,), "rounds": 5, "workers": 1}
+
+
+class Louder(Reinforce):
+    gain: float = 1.0
+
+    def weigh(self, episodes):
+        return self.gain * episodes.weights
+
+
+class Scaled(FedReinforce):
+    learner_type = Louder
+    factor: float = 1.0
+
+    def follow(self, state, aggregate):
+        return self.step(state, self.factor * aggregate.vector)
+
+
+def test_an_algorithm_and_its_learner_take_their_own_options():
+    options = SMALL | {"optimizer": "sgd", "aggregator": "mean", "episodes": 130, "horizon": 30}
+    run = medianrl.train(algorithm=partial(Scaled, gain=2, factor=4), step_size=2**-10, **options)
+    assert_array_equal(run.params, medianrl.train(step_size=2**-7, **options).params)
+
+
+def test_a_stored_run_imports_its_algorithm_only_to_go_on(cli, tmp_path):
+    (tmp_path / "stored_algorithm.py").write_text(
+        "from medianrl.plugins import FedReinforce\nclass Mine(FedReinforce):\n    size: int = 1\n"
+    )
+    assert cli("train", "--algorithm", "stored_algorithm:Mine(size=2)", "--rounds", 2, "--out", "run")[0] == 0
+    assert cli("resume", "run", "--rounds", 3)[0] == 0
+    options = tmp_path / "run" / "options.toml"
+    options.write_text(options.read_text().replace("stored_algorithm:Mine(size=2)", "antigravity:fly"))
+    assert medianrl.load_run("run").plot().axes
+    assert "--trust" in cli("resume", "run", "--rounds", 4)[2]
+
+
+def heavy_ball(gradient, state, kept=0.5):
+    move = kept * state.get("move", 0) + gradient
+    return move, {"move": move}
+
+
+def smoothed(rows, context, state):
+    rows = (state.get("rows", rows) + rows) / 2
+    return rows, {"rows": rows}
+
+
+def test_an_optimiser_is_a_function():
+    run = medianrl.train(optimizer=partial(heavy_ball, kept=0), **SMALL)
+    assert_array_equal(run.params, medianrl.train(optimizer="sgd", **SMALL).params)
+
+
+def test_a_step_may_leave_out_rows():
+    counts = []
+
+    def rule(rows, context, state):
+        counts.append((len(rows), context.tolerate))
+        return rows[0], np.eye(len(rows))[0], state
+
+    medianrl.train(pre_aggregation=[np.negative, lambda rows: rows[:4]], aggregator=rule, **SMALL)
+    assert set(counts) == {(4, 1)}
+
+
+@pytest.mark.parametrize("base", [SMALL, PPO])
+def test_their_states_are_resumed(tmp_path, base):
+    own = {"optimizer": heavy_ball, "pre_aggregation": [smoothed, smoothed]}
+    options = base | own | {"aggregator": "fltrust", "byzantine": 2, "attack": "alie", "secret_coins": True}
+    medianrl.train(**options, out=tmp_path, callback=lambda result: result.round == 3)
+    resumed, whole = medianrl.resume(tmp_path, **own), medianrl.train(**options)
+    assert resumed.params.tobytes() == whole.params.tobytes()
+    assert_array_equal(resumed.metrics["steps"], whole.metrics["steps"])
+
+
+def test_the_root_gradient_is_the_policys_and_is_played_once_a_look():
+    mdp, errors = MDPS["two-state"](), []
+
+    def rule(rows, context, state):
+        errors.append(abs(context.gradient(40_000) - mdp.exact_gradient(context.policy.params)).max())
+        return np.array([1.0, -1, 0, 2]), None, state
+
+    options = SMALL | {"env": "two-state", "estimator": "gpomdp", "momentum": 0, "rounds": 2, "step_size": 0.5}
+    run = medianrl.train(aggregator=rule, byzantine=3, attack="adaptive", **options)
+    assert (len(errors) > 50, max(errors) < 0.02) == (True, True)
+    assert run.metrics["server_episodes"].tolist() == [40_000, 80_000]
+    assert run.metrics["episodes"].tolist() == [4004, 8008]
+
+
+@pytest.mark.parametrize("secret", [False, True])
+@pytest.mark.parametrize("coin", [lambda context: context.rng.random(386), lambda context: context.gradient()])
+def test_secret_coins(secret, coin):
+    tossed = []
+
+    def rule(rows, context, state):
+        tossed.append(coin(context))
+        return rows[0], None, state
+
+    def attack(view):
+        view.outcome(view.own)
+        return view.own
+
+    run = medianrl.train(aggregator=rule, byzantine=1, attack=attack, secret_coins=secret, **SMALL | {"rounds": 1})
+    assert np.array_equal(*tossed) != secret
+    assert run.metrics.get("server_episodes", [4]) == [4]
+
+
+def test_fltrust_follows_its_formula():
+    class Root:
+        def gradient(self, episodes):
+            return np.array([2.0, 0])
+
+    rows = np.array([[5.0, 0], [3e300, 4e300], [-1, 1], [0, 0]])
+    result = FLTrust()(rows, Context(np.arange(4), 1, 3, root=Root()), {})
+    assert_allclose(result.weights, np.array([1, 0.6, 0, 0]) / 1.6)
+    assert_allclose(result.vector, 2 * (np.array([1, 0]) + 0.6 * np.array([0.6, 0.8])) / 1.6)
+
+
+def test_a_majority_can_neither_bend_the_scaling_nor_stop_the_run():
+    def liar(view):
+        return [{"gradient": -row, "observation_mean": np.full(4, 1e9), "mean_return": 1e9} for row in view.own]
+
+    run = medianrl.train(aggregator="fltrust", byzantine=6, attack=liar, target_return=190, horizon=200, episodes=16)
+    assert run.evaluate().mean() > 150
+    assert medianrl.train(aggregator="fltrust", byzantine=9, attack="silent", **SMALL).metrics["step_size"].all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"algorithm": partial(Scaled, factr=1)}, "did you mean 'factor'"),
+        ({"algorithm": partial(Scaled, gain="loud")}, "gain: must be a valid number"),
+        ({"algorithm": Louder}, "must be a subclass"),
+        ({"optimizer": lambda gradient, state: gradient}, r"must return \(move, state\)"),
+        ({"pre_aggregation": lambda rows: rows[0]}, "must return 10 x 386 real numbers"),
+        ({"aggregator": lambda rows, context, state: context.gradient(0)}, "episodes must be from 1"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(medianrl.InputError, match=message):
+        medianrl.train(**SMALL | options)
