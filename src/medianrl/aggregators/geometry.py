@@ -50,6 +50,18 @@ def weighted_mean(weights: Floats, rows: Floats) -> Floats:
     return means
 
 
+def is_finite(array: Floats) -> bool:
+    return _is_finite(array.ravel())
+
+
+@kernel
+def _is_finite(numbers: Floats) -> bool:
+    finite = True
+    for k in range(len(numbers)):
+        finite &= abs(numbers[k]) < math.inf
+    return finite
+
+
 def plain_mean(rows: Floats) -> Floats:
     return weighted_mean(np.full(len(rows), 1 / len(rows)), rows)
 

@@ -77,7 +77,7 @@ class Rule(Checked):
         return (rows - 1) // 2
 
     def ignores_axes(self) -> bool:
-        """Whether it reads only the rows' lengths and angles, and so runs as well on coordinates in their span."""
+        """Whether it reads only the rows' lengths and angles, and its vector is exactly the rows' weighted sum."""
         return False
 
     def check_size(self, rows: int, tolerate: int) -> None:

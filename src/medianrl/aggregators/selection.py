@@ -29,6 +29,9 @@ class Krum(Rule):
     def most_liars(self, rows: int) -> int:
         return (rows - 3) // 2
 
+    def ignores_axes(self) -> bool:
+        return True
+
     def check_size(self, rows: int, tolerate: int) -> None:
         limit_rows("aggregator: Krum", rows, MOST_PAIRED_ROWS)
 
@@ -110,6 +113,9 @@ def _pick_in_turn(lengths: Floats, order: Ints, liars: int, ordered: Floats, pic
 
 class MinimumDiameter(Rule):
     """The mean of the n - f rows whose greatest distance from one another is least. The search takes 2^f steps."""
+
+    def ignores_axes(self) -> bool:
+        return True
 
     def check_size(self, rows: int, tolerate: int) -> None:
         limit_rows("aggregator: minimum-diameter", rows, 1_000)

@@ -23,6 +23,9 @@ class SpectralFilter(Rule):
     the weighted covariance and t_i = <x_i - m, v>^2, multiply w_i by 1 - t_i / max t. The result is the m whose top
     eigenvalue was least, so no bound on the honest rows' variance is needed."""
 
+    def ignores_axes(self) -> bool:
+        return True
+
     def check_size(self, rows: int, tolerate: int) -> None:
         limit_rows("aggregator: spectral-filter", rows, 300)
 

@@ -69,6 +69,9 @@ class Composed(Rule):
     def most_liars(self, rows: int) -> int:
         return min(super().most_liars(rows), self.rule.most_liars(self.step.rows_left(rows)))
 
+    def ignores_axes(self) -> bool:
+        return not isinstance(self.step, UserStep) and self.rule.ignores_axes()
+
     def check_size(self, rows: int, tolerate: int) -> None:
         self.step.check_size(rows)
         self.rule.check_size(self.step.rows_left(rows), tolerate)

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from medianrl.aggregators.audit import Audited, Look
-from medianrl.aggregators.geometry import distances
+from medianrl.aggregators.geometry import distances, is_finite, weighted_mean
 from medianrl.aggregators.rule import Aggregate, Context, Rule
 from medianrl.aggregators.rules import build_rule
+from medianrl.aggregators.span import span_coordinates
 from medianrl.algorithms.root import Root
 from medianrl.core.arrays import Flags, Floats, Ints, State, rows_of
 from medianrl.core.errors import InputError, NotApplicable
 from medianrl.core.messages import Fields, Request
 from medianrl.options.plugins import label
 from medianrl.options.schema import Options
+
+_LONG = 1024
 
 
 class Admitted(NamedTuple):
@@ -76,7 +79,7 @@ def admit(messages: Mapping[int, Any], request: Request, agents: int) -> Admitte
     reports = Admitted(np.array(senders, np.int64), values, {agent: why for agent, why in enumerate(faults) if why})
 
     # The numbers are checked for all reports at once, and one by one only if any is bad.
-    checks = [("not finite", np.isfinite(rows)) for rows in values.values()]
+    checks = [("not finite", np.isfinite(rows)) for rows in values.values() if not is_finite(rows)]
     checks += [("negative variance", rows >= 0) for name, rows in values.items() if name.endswith("variance")]
     for reason, sound in checks:
         for row in () if sound.all() else np.flatnonzero(~sound.reshape(len(senders), -1).all(axis=1)):
@@ -136,7 +139,12 @@ class Defence:
     ) -> tuple[Aggregate, dict[str, float]]:
         """`aggregate` for the reports that the server really got, which any audit then adds to its evidence."""
         rows = reports.values["gradient"]
-        aggregate, figures = self.aggregate(rows, reports.agents, round, state, episodes, reports.root)
+        short = span_coordinates(rows, _LONG) if self.rule.ignores_axes() else None
+        aggregate, figures = self.aggregate(
+            rows if short is None else short, reports.agents, round, state, episodes, reports.root
+        )
+        if short is not None and aggregate.weights is not None:
+            aggregate = aggregate._replace(vector=weighted_mean(aggregate.weights, rows))
         if isinstance(self.rule, Audited):
             new = reports if reports.fresh is None else reports.only(reports.fresh)
             aggregate = self.rule.record(aggregate, new.values["gradient"], new.agents, new.returns, look)

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from medianrl.aggregators.geometry import is_finite
+from medianrl.aggregators.span import span_coordinates
 from medianrl.core.arrays import Floats, Ints, State
 from medianrl.core.streams import generator
-from medianrl.engine.compiling import one_thread
 from medianrl.models.model import Model, Policy
 from medianrl.options.parsing import Checked
 from medianrl.options.plugins import logged
 
 _BLOCK = 64  # rows at a time, so that memory does not grow with the number of pairs
-_LONG = 2048
 
 
 @dataclass
@@ -53,8 +53,8 @@ class View:
 
     def __post_init__(self) -> None:
         # A policy that an attack has blown up gives such gradients, and the server drops them.
-        (broken,) = np.nonzero(~np.isfinite(self.honest).all(axis=1))
-        if len(broken):
+        if not is_finite(self.honest):
+            (broken,) = np.nonzero(~np.isfinite(self.honest).all(axis=1))
             self.honest, self.senders = np.delete(self.honest, broken, axis=0), np.delete(self.senders, broken)
 
     @property
@@ -125,18 +125,15 @@ class View:
         matrix[places] = rows
         return self._defence(matrix, senders)
 
-    def along(self, origin: Floats, direction: Floats) -> Callable[[float], Floats]:
-        """`outcome(origin + t * direction)` as a function of t. For long rows it works in their span, if it can."""
-        received, _, places = self._as_received
-        if not self._ignores_axes or len(direction) < max(_LONG, 16 * len(received)):
-            return lambda t: self.outcome(origin + t * direction)
-        vectors = np.vstack([received, origin, direction])
-        vectors[places] = 0
-        with one_thread():
-            basis, coordinates = np.linalg.qr(vectors.T)
-        rows, (start, heading) = np.ascontiguousarray(coordinates.T[:-2]), coordinates.T[-2:]
-        basis = np.ascontiguousarray(basis.T)
-        return lambda t: np.einsum("i,ij->j", self._with_rows(rows, start + t * heading), basis)
+    def along(self, origin: Floats, direction: Floats, aim: Floats) -> tuple[Callable[[float], Floats], Floats]:
+        """`outcome(origin + t * direction)` as a function of t, and `aim`: in the rows' span, if the rule allows."""
+        rows, _, places = self._as_received
+        if self._ignores_axes:
+            vectors = np.vstack([rows, origin, direction, aim])
+            vectors[places] = 0
+            if (short := span_coordinates(vectors, 0)) is not None:
+                rows, (origin, direction, aim) = short[:-3], short[-3:]
+        return lambda t: self._with_rows(rows, origin + t * direction), aim
 
     def log(self, name: str, value: float) -> None:
         """Write to a column of metrics.csv."""

@@ -5,7 +5,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,10 @@ _REFINEMENTS = 10
 _GOLDEN = (3 - math.sqrt(5)) / 2
 
 
-def search(view: View, origin: Floats, direction: Floats, loss: Callable[[Floats], float]) -> tuple[float, Floats]:
-    """The least `loss` of the server's aggregate, and the row origin + t·unit(direction) that gives it.
+def search(
+    view: View, origin: Floats, direction: Floats, aim: Floats, loss: Callable[[Floats, Floats], float] = dot
+) -> tuple[float, Floats]:
+    """The least `loss` of the server's aggregate and `aim`, and the row origin + t·unit(direction) that gives it.
 
     t runs from 0.01 to 1,000 times the honest spread. If the honest mean is longer than the spread, t runs on to
     1,000 times that length, so that agents who agree closely do not confine the attackers too.
@@ -30,10 +31,10 @@ def search(view: View, origin: Floats, direction: Floats, loss: Callable[[Floats
     direction, reach = unit(direction), max(view.spread, length(view.mean))
 
     if not reach or not direction.any():
-        return loss(view.outcome(origin)), origin
+        return loss(view.outcome(origin), aim), origin
     lowest = math.log10(max(view.spread / reach, 1e-6)) - 2
-    outcome = view.along(origin, direction)
-    value, power = _minimise(lambda power: loss(outcome(reach * math.pow(10, power))), lowest, 3.0)
+    outcome, aim = view.along(origin, direction, aim)
+    value, power = _minimise(lambda power: loss(outcome(reach * math.pow(10, power)), aim), lowest, 3.0)
     return value, origin + reach * math.pow(10, power) * direction
 
 
@@ -57,7 +58,7 @@ class Adaptive(Colluding):
     """μ - κμ/‖μ‖, with κ searched for the least ⟨A, μ⟩."""
 
     def row(self, view: View) -> Floats:
-        return search(view, view.mean, -view.mean, partial(dot, view.mean))[1]
+        return search(view, view.mean, -view.mean, view.mean)[1]
 
 
 class InnerProduct(Adaptive):
@@ -82,7 +83,7 @@ class LittleIsEnough(Colluding):
 
     def row(self, view: View) -> Floats:
         if self.kappa is None:
-            sides = [search(view, view.mean, sign * view.deviation, partial(dot, view.mean)) for sign in (-1, 1)]
+            sides = [search(view, view.mean, sign * view.deviation, view.mean) for sign in (-1, 1)]
             return min(sides, key=lambda side: side[0])[1]
         with np.errstate(over="ignore"):
             return view.mean - self.kappa * view.deviation
@@ -100,7 +101,7 @@ class Steer(Colluding):
     def row(self, view: View) -> Floats:
         place, direction = view.output_bias[self.action], np.zeros_like(view.mean)
         direction[place] = 1
-        return search(view, view.mean, direction, lambda aggregate: -aggregate[place])[1]
+        return search(view, view.mean, direction, -direction)[1]
 
 
 class Normalized(Colluding):
@@ -112,13 +113,12 @@ class Normalized(Colluding):
 
     def row(self, view: View) -> Floats:
         clean = view.outcome(view.finite_own)
-        heading = unit(clean)
 
-        def cosine(aggregate: Floats) -> float:
+        def cosine(aggregate: Floats, heading: Floats) -> float:
             return dot(unit(aggregate), heading)
 
-        narrower, turned = search(view, clean, -np.sign(view.mean), cosine)
-        wider, scaled = search(view, np.zeros_like(clean), turned, cosine)
+        narrower, turned = search(view, clean, -np.sign(view.mean), unit(clean), cosine)
+        wider, scaled = search(view, np.zeros_like(clean), turned, unit(clean), cosine)
         return scaled if wider < narrower else turned
 
 
@@ -135,7 +135,7 @@ class Undertow(Attack):
     def __call__(self, view: View, state: State) -> tuple[Any, State]:
         past = self.momentum * state.get("weight", np.zeros(()))
         newest = view.mean + past * (view.mean - state.get("mean", 0.0))
-        row = search(view, view.mean, -newest, partial(dot, newest))[1]
+        row = search(view, view.mean, -newest, newest)[1]
         return np.tile(row, (len(view.own), 1)), {"mean": view.mean, "weight": past + 1}
 
 
@@ -147,4 +147,4 @@ class Erode(Colluding):
 
     def row(self, view: View) -> Floats:
         learnt = view.params * view.deviation
-        return search(view, view.mean, -learnt, partial(dot, learnt))[1]
+        return search(view, view.mean, -learnt, learnt)[1]

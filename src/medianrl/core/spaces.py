@@ -185,7 +185,7 @@ class _ActionSpace:
 
     def one_by_one(self, actions: NDArray[Any]) -> list[Any]:
         """Split a batch from `to_env` into the actions for single environments."""
-        return [actions[index, ...] for index in range(len(actions))]
+        return list(actions) if actions.ndim > 1 else [actions[index, ...] for index in range(len(actions))]
 
 
 class _Choices(_ActionSpace):

@@ -26,6 +26,7 @@ from medianrl.sampling.sampler import Job
 
 _RETURNS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 WAVE = 16
+_NO_RESULT = object()
 _MOST_INSTANCES = 128
 
 
@@ -61,19 +62,24 @@ class Instances:
     """Up to `width` plain environments, made when they are first needed. A finished one is not stepped."""
 
     def __init__(self, task: Task, first: Any, make: Callable[[], Any], width: int) -> None:
-        self._task, self._envs, self._make, self.width = task, [first], make, width
+        self._task, self.envs, self._make, self.width = task, [first], make, width
         self._row_shape = task.observations.parts[0].shape if task.observations.is_flat else None
-        self.info: Any = None
-        """Of the last step."""
+        self.infos: dict[int, Any] = {}
+        """Of each lane's last step."""
+        self.on_error: Callable[[int, BaseException], None] | None = None
+        """If it is set, it gets a lane's error in `step`, and the other lanes go on."""
 
     def reset(self, seeds: list[int], rows: Floats, masks: Flags | None = None) -> None:
-        while len(self._envs) < len(seeds):
-            self._envs.append(self._make())
-        for lane, (env, seed) in enumerate(zip(self._envs, seeds, strict=False)):
-            seen, info = _returned("reset", env.reset(seed=seed))
-            rows[lane] = self._task.flatten(seen)
-            if masks is not None:
-                masks[lane] = _allowed(self._task, info)
+        while len(self.envs) < len(seeds):
+            self.envs.append(self._make())
+        for lane, seed in enumerate(seeds):
+            self.reset_lane(lane, seed, rows, masks)
+
+    def reset_lane(self, lane: int, seed: int, rows: Floats, masks: Flags | None) -> None:
+        seen, info = _returned("reset", self.envs[lane].reset(seed=seed))
+        rows[lane] = self._task.flatten(seen)
+        if masks is not None:
+            masks[lane] = _allowed(self._task, info)
 
     def step(
         self,
@@ -84,31 +90,42 @@ class Instances:
         terminations: Any,
         masks: Flags | None = None,
     ) -> list[int]:
-        """Write the `live` lanes' observations, `rewards[lane, 0]`, terminations and masks. Gives those that go on."""
-        envs, flatten, shape, going = self._envs, self._task.flatten, self._row_shape, []
+        """Write the `live` lanes' observations, rewards, terminations and masks. Gives those that go on."""
+        envs, flatten, shape, infos, going = self.envs, self._task.flatten, self._row_shape, self.infos, []
         actions = self._task.actions.one_by_one(actions)
         for lane in live:
-            result = envs[lane].step(actions[lane])
-            try:  # the full checks are slow, so they run only to explain an error
-                seen, reward, terminated, truncated, self.info = result
+            result: Any = _NO_RESULT
+            try:
+                result = envs[lane].step(actions[lane])
+                seen, reward, terminated, truncated, infos[lane] = result
                 is_row = getattr(seen, "shape", False) == shape or (shape == () and type(seen) is int)
                 rows[lane] = seen if is_row else flatten(seen)
                 rewards[lane] = reward + 0  # NumPy would take None and text
                 if not (ended := terminated or truncated):
-                    going.append(lane)
                     if masks is not None:
-                        masks[lane] = _allowed(self._task, self.info)
+                        masks[lane] = _allowed(self._task, infos[lane])
+                    going.append(lane)
                 elif isinstance(ended, dict | str):
                     raise TypeError
                 else:
                     terminations[lane] = terminated
-            except TypeError, ValueError:
-                _read_step(self._task, result, ())
-                raise
+            except (Exception, SystemExit) as error:
+                if not self.on_error:
+                    raise self._explained(error, result) from None
+                self.on_error(lane, self._explained(error, result))
         return going
 
+    def _explained(self, error: BaseException, result: Any) -> BaseException:
+        """The full checks of a step's result are slow, so they run only to explain an error."""
+        try:
+            if result is not _NO_RESULT and isinstance(error, TypeError | ValueError):
+                _read_step(self._task, result, ())
+        except (TypeError, ValueError) as mistake:
+            return mistake
+        return error
+
     def close(self) -> None:
-        for env in self._envs:
+        for env in self.envs:
             close_env(env)
 
 
@@ -118,7 +135,6 @@ class Vector:
     def __init__(self, task: Task, env: Any) -> None:
         self._task, self._env, self.width = task, env, int(env.num_envs)
         self._allowed: Flags | None = None
-        self.info: Any = None  # its members' are not taken apart
         self._dtype = env.single_action_space.dtype
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._needs_reset = mode in (AutoresetMode.DISABLED, AutoresetMode.DISABLED.value)
@@ -158,7 +174,7 @@ class Vector:
         result = self._env.step(actions.astype(self._dtype, copy=False))
         seen, earned, terminated, truncated = _read_step(self._task, result, (self.width,))
         lanes, ended = np.array(live), np.logical_or(terminated, truncated)
-        rows[lanes], rewards[lanes, 0], terminations[lanes] = seen[lanes], earned[lanes], terminated[lanes]
+        rows[lanes], rewards[lanes], terminations[lanes] = seen[lanes], earned[lanes], terminated[lanes]
         going: list[int] = lanes[~ended[lanes]].tolist()
         self._read_masks(result[4], range(self.width), going, masks)
         if self._needs_reset and ended.any():
@@ -254,7 +270,7 @@ class Player:
                         seen.append(rows.astype(task.row_type))
                         taken.append(actor.drawn.copy())
                         allowed.append(np.ones((count, 0), bool) if masks is None else masks.copy())
-                    rewards = np.zeros((count, 1))
+                    rewards = np.zeros(count)
                     going = envs.step(task.actions.to_env(actor.actions), live, rows, rewards, terminated, masks)
                     earned.append(rewards)
                     if len(going) < len(live):

@@ -7,14 +7,15 @@ lacks the instance, as after a resume, plays them again. If that leads elsewhere
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import CancelledError
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from medianrl.core.arrays import Flags, Floats, Singles, State, rows_of
+from medianrl.core.arrays import State
 from medianrl.engine.noise import episode_keys
-from medianrl.envs.gym import GymTask, exits_as_errors
+from medianrl.envs.gym import GymTask, close_env, exits_as_errors
 from medianrl.models.model import Model
 from medianrl.sampling.gym_rollout import Instances, Vector, fault_in, located
 from medianrl.sampling.sampler import MOST_REPLAYED, Played, SegmentJob, Segments, numbers_in
@@ -34,44 +35,146 @@ def no_episodes(task: GymTask, model: Model, agents: int) -> State:
     }
 
 
+class _FirstMember:
+    """A vector environment as a plain one. Of its `info`, only the masks are taken apart."""
+
+    def __init__(self, task: GymTask, env: VectorEnv, heeds_masks: bool) -> None:
+        self._task, self._vector, self._row = task, Vector(task, env), np.zeros((1, task.observations.size))
+        self._mask = np.ones((1, task.actions.width), bool) if heeds_masks else None
+        self.close = self._vector.close
+
+    def reset(self, seed: int) -> tuple[Any, Any]:
+        self._vector.reset([seed], self._row, self._mask)
+        return self._seen()
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        reward, terminated = np.zeros(1), np.zeros(1, bool)
+        going = self._vector.step(np.array([action]), [0], self._row, reward, terminated, self._mask)
+        seen, info = self._seen()
+        return seen, reward[0], terminated[0], not going, info
+
+    def _seen(self) -> tuple[Any, Any]:
+        layout = self._task.observations
+        leaves = [
+            self._row[0, place].reshape(part.shape) for part, place in zip(layout.parts, layout.places, strict=True)
+        ]
+        return layout.nest(leaves), {"action_mask": None if self._mask is None else self._mask[0]}
+
+
 class _Seat:
-    """An instance, and the episode that it is in."""
+    """An instance, and where its episode stood when it last played."""
 
-    def __init__(self, task: GymTask, env: Any) -> None:
-        self.env = Vector(task, env) if isinstance(env, VectorEnv) else Instances(task, env, task.make, 1)
-        self._task, self._reward, self._terminated = task, np.zeros((1, 1)), np.zeros(1, bool)
-        self.seed, self.age, self.earned, self.row = 0, 0, 0.0, np.zeros((1, task.observations.size))
+    def __init__(self, env: Any) -> None:
+        self.env, self.stood = env, (0, 0, b"")
 
-    def take_up(self, episode: State, row: Floats, mask: Flags | None) -> None:
-        """Bring the instance to where the episode stands, or else end that. From now on it writes `row` and `mask`."""
-        self._mask = mask
-        seed, age, self._history = int(episode["seed"]), int(episode["age"]), episode["actions"]
-        if age and not ((seed, age) == (self.seed, self.age) and np.array_equal(row, self.row)):
-            self.age, self.row = 0, row.copy()
-            if age <= len(self._history):
-                self.reset(seed)
-                actions = self._task.actions.to_env(self._history[:age])
-                while self.step(actions[self.age : self.age + 1], self._history[self.age]) and self.age < age:
-                    pass
-            age *= self.age == age and np.array_equal(row, self.row)
-        self.age, self.earned, self.row = age, float(episode["earned"]), row
 
-    def reset(self, seed: int) -> None:
-        self.seed, self.earned = seed, 0.0
-        self.env.reset([seed], self.row, self._mask)
+class _Segment:
+    """One call's play, in which each lane is an agent. One whose environment fails plays no further."""
 
-    def step(self, action: Any, kept: Singles) -> bool:
-        """Whether the episode goes on. `kept` is the action as the policy gave it."""
-        if self.age < len(self._history):
-            self._history[self.age] = kept
-        self._terminated[0] = False
-        going = self.env.step(action, [0], self.row, self._reward, self._terminated, self._mask)
-        self.reward, self.terminated = self._reward.item(), self._terminated.item()
-        self.age, self.earned = (
-            self.age + 1 if going and self.age + 1 < self._task.horizon else 0,
-            self.earned + self.reward,
+    def __init__(self, task: GymTask, job: SegmentJob, under_way: State, seat_of: Callable[[int], _Seat]) -> None:
+        self._task, self._job, self._agents, model = task, job, job.agents.tolist(), job.policy.model
+        self._own = own = {name: rows.copy() for name, rows in under_way.items()}
+        self._record = Segments.empty(task, model, len(job.agents), job.steps, model.mask_size)
+        self._info = np.full((len(job.agents), job.steps, len(job.log_info)), np.nan)
+        self.played = Played(self._record, own, {}, self._info)
+        self._taken = np.zeros_like(self._record.drawn)
+        self._rows, self._masks = own["observation"], own["mask"] if model.mask_size else None
+        keys = np.hstack([episode_keys(job.stream, agent, 0, 1) for agent in self._agents])
+        self._actor = model.actor(job.policy, keys, job.mode)
+        self._actor.memory[:] = own["memory"]
+        self._envs, self._seats = Instances(task, None, task.make, len(job.agents)), dict[int, _Seat]()
+        self._envs.envs, self._live = [None] * len(job.agents), list(range(len(job.agents)))
+        self._on_each(self._live, lambda lane: self._take_up(lane, seat_of(self._agents[lane])))
+        self._envs.on_error = lambda lane, error: self._fail(lane, _explained(error))
+
+    def _on_each(self, lanes: Iterable[int], work: Callable[[int], str | None]) -> None:
+        for lane in list(lanes):
+            try:
+                fault = work(lane)
+            except (Exception, SystemExit) as error:
+                fault = _explained(error)
+            if fault:
+                self._fail(lane, fault)
+
+    def _fail(self, lane: int, fault: str) -> None:
+        self.played.failures[self._agents[lane]], self._own["age"][lane], self._rows[lane] = fault, 0, 0.0
+        self._live = [other for other in self._live if other != lane]
+
+    def _standing(self, lane: int) -> tuple[int, int, bytes]:
+        return int(self._own["seed"][lane]), int(self._own["age"][lane]), self._rows[lane].tobytes()
+
+    def _take_up(self, lane: int, seat: _Seat) -> None:
+        """Bring the instance to where the episode stands, or else end that."""
+        self._seats[lane], self._envs.envs[lane] = seat, seat.env
+        (seed, age, _), stood, seat.stood = self._standing(lane), seat.stood, (0, 0, b"")
+        if not age or stood == self._standing(lane):
+            return
+        task, history, alone = (
+            self._task,
+            self._own["actions"][lane],
+            Instances(self._task, seat.env, self._task.make, 1),
         )
-        return self.age > 0
+        row, mask = self._rows[[lane]], None if self._masks is None else self._masks[[lane]]
+        if is_there := age <= len(history):
+            alone.reset([seed], row, mask)
+            actions = task.actions.to_env(history[:age])
+            is_there = all(alone.step(actions[[time]], [0], row, np.zeros(1), [False], mask) for time in range(age))
+        self._own["age"][lane] *= is_there and np.array_equal(row[0], self._rows[lane])
+
+    def _reset(self, time: int, lane: int) -> None:
+        seed = self._own["seed"][lane] = int(episode_keys(self._job.stream, self._agents[lane], time, 1)[1, 0] >> 1)
+        self._envs.reset_lane(lane, seed, self._rows, self._masks)
+        self._actor.memory[lane], self._began[lane] = 0, time
+
+    def play(self, stopping: threading.Event) -> None:
+        """This loop is most of what a step costs beside the environment, so the counting is left for afterwards."""
+        task, record, actor, rows, masks = self._task, self._record, self._actor, self._rows, self._masks
+        self._began = (-self._own["age"]).tolist()
+        starting, cut_at = [lane for lane in self._live if not self._began[lane]], min(self._began) + task.horizon
+        keys, remembers, to_env = self._job.log_info, actor.memory.size > 0, task.actions.to_env
+        for time in range(self._job.steps):
+            if stopping.is_set():
+                raise CancelledError
+            if starting:
+                self._on_each(starting, partial(self._reset, time))
+                starting, cut_at = [], min((self._began[lane] for lane in self._live), default=0) + task.horizon
+            if remembers:
+                record.memory[:, time] = actor.memory
+            if not actor.act(rows, 2 * time, masks):  # no action is taken on an observation that is not finite
+                self._on_each(self._live, lambda lane: fault_in(task, rows[lane], np.zeros(0)))
+                actor.act(rows, 2 * time, masks)
+            record.observations[:, time], record.drawn[:, time], self._taken[:, time] = rows, actor.drawn, actor.actions
+            if masks is not None:
+                record.masks[:, time] = masks
+            if remembers:
+                record.remembered[:, time] = actor.memory
+            results = rows, record.rewards[:, time], record.terminated[:, time], masks
+            going = self._envs.step(to_env(actor.actions), self._live, *results)
+            record.following[:, time] = rows
+            for lane in self._live if keys else ():
+                self._info[lane, time] = numbers_in(self._envs.infos[lane], keys)
+            if len(going) < len(self._live) or time + 1 >= cut_at:
+                goes_on = {lane for lane in going if time + 1 - self._began[lane] < task.horizon}
+                record.ended[starting := [lane for lane in self._live if lane not in goes_on], time] = True
+        self._on_each(self._live, self._put_down)
+        self._own["memory"][:] = actor.memory
+
+    def _put_down(self, lane: int) -> str | None:
+        own, record, steps, began = self._own, self._record, self._job.steps, self._began[lane]
+        seen = np.vstack([record.observations[lane], record.following[lane]])
+        if fault := fault_in(self._task, seen, record.rewards[lane]):
+            return fault
+        earned, first = own["earned"][lane] if own["age"][lane] else 0.0, 0
+        for end in (*np.flatnonzero(record.ended[lane, :-1]).tolist(), steps - 1):
+            record.returns[lane, first : end + 1] = np.append(earned, record.rewards[lane, first : end + 1]).cumsum()[
+                1:
+            ]
+            earned, first = 0.0, end + 1
+        history = own["actions"][lane, max(-began, 0) : steps - began]
+        history[:] = self._taken[lane, max(began, 0) :][: len(history)]
+        own["age"][lane], own["earned"][lane] = 0 if record.ended[lane, -1] else steps - began, record.returns[lane, -1]
+        self._seats[lane].stood = self._standing(lane)
+        return None
 
 
 class SegmentPlayer:
@@ -82,74 +185,11 @@ class SegmentPlayer:
         self._seats: dict[Hashable, _Seat] = {}
 
     def play(self, job: SegmentJob, under_way: State) -> Played:
-        task, model, agents = self._task, job.policy.model, job.agents.tolist()
-        own = {name: rows.copy() for name, rows in under_way.items()}
-        info = np.full((len(agents), job.steps, len(job.log_info)), np.nan)
-        played = Played(record := Segments.empty(task, model, len(agents), job.steps, model.mask_size), own, {}, info)
-        keys = np.hstack([episode_keys(job.stream, agent, 0, 1) for agent in agents])
-        actor, rows, seats = model.actor(job.policy, keys, job.mode), own["observation"], dict[int, _Seat]()
-        masks, actor.memory[:] = own["mask"] if model.mask_size else None, own["memory"]
-
-        def on_each(lanes: Iterable[int], work: Callable[[int], str | None]) -> None:
-            """An agent whose work raises, or gives a fault, plays no further."""
-            for lane in list(lanes):
-                try:
-                    fault = work(lane)
-                except (Exception, SystemExit) as error:
-                    fault = _explained(error)
-                if fault:
-                    played.failures[agents[lane]], own["age"][lane], rows[lane] = fault, 0, 0.0
-                    seats.pop(lane, None)
-                    self._discard(self._name(agents[lane], job))
-
-        def take_up(lane: int) -> None:
-            seats[lane] = self._seat(agents[lane], job)
-            seats[lane].take_up(
-                rows_of(own, lane), rows[lane : lane + 1], None if masks is None else masks[lane : lane + 1]
-            )
-
-        def reset(lane: int) -> None:
-            seats[lane].reset(int(episode_keys(job.stream, agents[lane], time, 1)[1, 0] >> 1))
-            actor.memory[lane] = 0
-
-        def step(lane: int) -> None:
-            seat = seats[lane]
-            if not seat.step(actions[lane : lane + 1], actor.actions[lane]):
-                record.ended[lane, time], record.terminated[lane, time] = True, seat.terminated
-            record.rewards[lane, time], record.returns[lane, time] = seat.reward, seat.earned
-            if job.log_info:
-                info[lane, time] = numbers_in(seat.env.info, job.log_info)
-
-        def put_down(lane: int) -> str | None:
-            own["seed"][lane], own["age"][lane], own["earned"][lane] = (
-                seats[lane].seed,
-                seats[lane].age,
-                seats[lane].earned,
-            )
-            seen = np.vstack([record.observations[lane], record.following[lane]])
-            return fault_in(task, seen, record.rewards[lane])
-
-        on_each(range(len(agents)), take_up)
-        for time in range(job.steps):
-            if self._stopping.is_set():
-                raise CancelledError
-            on_each([lane for lane, seat in seats.items() if not seat.age], reset)
-            if model.memory_size:
-                record.memory[:, time] = actor.memory
-            if not actor.act(rows, 2 * time, masks):  # no action is taken on an observation that is not finite
-                on_each(seats, lambda lane: fault_in(task, rows[lane], np.zeros(0)))
-                actor.act(rows, 2 * time, masks)
-            record.observations[:, time], record.drawn[:, time] = rows, actor.drawn
-            if masks is not None:
-                record.masks[:, time] = masks
-            if model.memory_size:
-                record.remembered[:, time] = actor.memory
-            actions = task.actions.to_env(actor.actions)
-            on_each(seats, step)
-            record.following[:, time] = rows
-        on_each(seats, put_down)
-        own["memory"][:] = actor.memory
-        return played
+        segment = _Segment(self._task, job, under_way, lambda agent: self._seat(agent, job))
+        segment.play(self._stopping)
+        for agent in segment.played.failures:
+            self._discard(self._name(agent, job))
+        return segment.played
 
     def _name(self, agent: int, job: SegmentJob) -> Hashable:
         return (agent, job.line) if self._instance is None else None
@@ -157,13 +197,14 @@ class SegmentPlayer:
     def _seat(self, agent: int, job: SegmentJob) -> _Seat:
         if (name := self._name(agent, job)) not in self._seats:
             env = self._task.make(**self._task.settings_of(agent)) if self._instance is None else self._instance
-            self._seats[name] = _Seat(self._task, env)
+            heeds_masks = job.policy.model.mask_size > 0
+            self._seats[name] = _Seat(_FirstMember(self._task, env, heeds_masks) if isinstance(env, VectorEnv) else env)
         return self._seats[name]
 
     def _discard(self, name: Hashable) -> None:
         """It may be broken for good."""
         if (seat := self._seats.pop(name, None)) and self._instance is None:
-            seat.env.close()
+            close_env(seat.env)
 
     def close(self) -> None:
         for name in list(self._seats):

@@ -77,7 +77,7 @@ class _Pair:
         live: list[int] = []
         with suppress(Exception), exits_as_errors():  # playing reports it
             for index in range(first, first + _STEPS):
-                rows, rewards = seen[index, :, :-1], seen[index, :, -1:]
+                rows, rewards = seen[index, :, :-1], seen[index, :, -1]
                 if not live or (index - first) % self._task.horizon == 0:
                     batch.reset([SEEDS[index]], rows)
                 yield
