@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-PARTS = ("rounds", "cores", "rules", "features", "commands", "scale", "environments")
+PARTS = ("rounds", "cores", "rules", "features", "commands", "scale", "environments", "targets", "peers")
 
 if __name__ == "__main__":
     os.environ["OPENBLAS_NUM_THREADS"] = "1"

@@ -5,7 +5,6 @@ docs/audit.md has the argument.
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -26,9 +25,9 @@ from medianrl.aggregators.evidence import (
     run_tests,
 )
 from medianrl.aggregators.geometry import distances, pairwise_distances
-from medianrl.aggregators.median import GeometricMedian
+from medianrl.aggregators.median import median_of, shares_at
 from medianrl.aggregators.rule import Aggregate, Context, Rule
-from medianrl.core.arrays import Floats, Ints, Singles, State, join_states, state_of
+from medianrl.core.arrays import Floats, Ints, Singles, State, join_states, state_of, with_rows, without_owner
 from medianrl.core.streams import generator
 from medianrl.engine.compiling import kernel
 
@@ -61,7 +60,8 @@ class Look(NamedTuple):
     is_last: bool = True
     """Of its round."""
     whiten: Whiten | None = None
-    """Rows as the optimiser would weigh them, if it does more than scale each coordinate."""
+    """Rows as the optimiser would weigh them, if it does more than scale each coordinate. It may work in place."""
+    is_first: bool = True
 
 
 class Audited(Rule):
@@ -94,37 +94,38 @@ class Audited(Rule):
         return places
 
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
+        """A searching attack calls this dozens of times a look, so it makes few calls of its own."""
         own, kept = state_of(state, "rule"), self._believed(rows, context.agents, state)
-        if self.rule.most_liars(count := int(kept.sum())) < 0:
-            count = len(rows)
-        context.figures["excluded"] = float(len(rows) - count)
-        if count == len(rows):
-            aggregate = self.rule(rows, context, own)
+        if (most := self.rule.most_liars(len(kept))) < 0 or len(kept) == len(rows):
+            context.figures["excluded"], aggregate = 0.0, self.rule(rows, context, own)
         else:
-            liars = min(context.tolerate, self.rule.most_liars(count))
-            aggregate = self.rule(rows[kept], replace(context, agents=context.agents[kept], tolerate=liars), own)
+            context.figures["excluded"] = float(len(rows) - len(kept))
+            among = context.among(context.agents.take(kept), min(context.tolerate, most))
+            vector, shares, *rest = self.rule(rows.take(kept, axis=0), among, own)
             weights = np.zeros(len(rows))
-            weights[kept] = math.nan if aggregate.weights is None else aggregate.weights
-            aggregate = aggregate._replace(weights=weights)
-        if count < len(rows) or not self.rule.most_liars(self.agents):
-            aggregate = _tethered(aggregate, rows, context)
-        evidence = {name: array for name, array in state.items() if not name.startswith("rule/")}
-        return aggregate._replace(state=evidence | join_states({"rule": aggregate.state}))
+            weights[kept] = math.nan if shares is None else shares
+            aggregate = Aggregate(vector, weights, *rest)
+        if context.figures["excluded"] or not self.rule.most_liars(self.agents):
+            aggregate = _tethered(aggregate, rows)
+        if own or aggregate.state:
+            state = without_owner(state, "rule") | join_states({"rule": aggregate.state})
+        return Aggregate(aggregate.vector, aggregate.weights, state, aggregate.converged)
 
-    def _believed(self, rows: Floats, senders: Ints, state: State) -> NDArray[np.bool_]:
-        """All but a minority: those in most doubt, from their past and from how their reports lie now."""
-        places, doubts = self._places(senders), np.zeros(len(rows))
+    def _believed(self, rows: Floats, senders: Ints, state: State) -> Ints:
+        """The places of all but a minority: those in most doubt, from their past and from how their reports lie now."""
         past = state["doubts"] if "doubts" in state else np.zeros(self.agents)
-        lengths = distances(rows, np.zeros(rows.shape[1]))
-        for panel in self._panels:
-            present = places[panel] >= 0
-            if len(own := places[panel[present]]) > 2:
-                doubts[own] = _screened(past[panel[present]], lengths[own], pairwise_distances(rows[own]))
-        kept = np.ones(len(rows), bool)
-        if doubts.max() > 1:
-            worst = np.argsort(-doubts, kind="stable")[: min(self.tolerate, (int((places >= 0).sum()) - 1) // 2)]
-            kept[worst[doubts[worst] > 1]] = False
-        return kept
+        lengths, scratch = distances(rows, np.zeros(rows.shape[1])), np.empty((4, PANEL))
+        if self.agents <= PANEL and len(rows) > 2 and senders[-1] >= 0:  # one panel, and no stand-ins
+            _screen(doubts := past.take(senders), lengths, pairwise_distances(rows), scratch)
+        else:
+            places, doubts = self._places(senders), np.zeros(len(rows))
+            for panel in self._panels:
+                present = places[panel] >= 0
+                if len(own := places[panel[present]]) > 2:
+                    _screen(found := past[panel[present]], lengths[own], pairwise_distances(rows[own]), scratch)
+                    doubts[own] = found
+        kept = np.empty(len(rows), np.int64)
+        return kept[: _keep(doubts, (-doubts).argsort(kind="stable"), senders, self.tolerate, kept)]
 
     def record(self, aggregate: Aggregate, rows: Floats, senders: Ints, returns: Floats, look: Look) -> Aggregate:
         """With the reports added to the evidence in its state, and without what only a minority ever asked for."""
@@ -134,28 +135,37 @@ class Audited(Rule):
             state |= {"doubts": np.zeros(self.agents), "private": np.zeros(size, bool)}
         claimed = np.full(self.agents, math.nan)
         claimed[senders] = returns
-        if not look.is_last or "pending" in state:  # the mean of an agent's looks is its report for the round
-            pending = state.pop("pending").copy() if "pending" in state else np.zeros((self.agents, size + 1))
-            _add_rows(pending, senders, rows)
+        if not look.is_last or "looks" in state:  # the mean of an agent's looks is its report for the round
+            sums, counts = state.pop("pending", rows), state.pop("looks", np.zeros(self.agents)).copy()
+            # Within a round, nothing else holds the sums.
+            sums = np.zeros((self.agents, size)) if not counts.any() else sums.copy() if look.is_first else sums
+            _add_rows(sums, counts, senders, rows)
             if look.is_last:
-                (senders,) = np.nonzero(pending[:, -1])
-                rows = pending[senders, :-1] / pending[senders, -1:]
+                (senders,) = np.nonzero(counts)
+                rows = sums if counts.all() else sums[senders]
+                rows /= counts[senders, None]
             else:
-                state["pending"] = pending
+                state |= {"pending": sums, "looks": counts}
         if look.is_last:
             state |= self._tested(state, rows, senders, claimed, look.whiten)
         return aggregate._replace(vector=np.where(state["private"], 0.0, aggregate.vector), state=state)
 
     def _tested(self, state: State, rows: Floats, senders: Ints, returns: Floats, whiten: Whiten | None) -> State:
-        evidence, size = Evidence._make(state[name].copy() for name in Evidence._fields), rows.shape[1]
+        copies = {name: state[name].copy() for name in Evidence._fields if name != "previous"}
+        evidence, size = Evidence(state["previous"], **copies), rows.shape[1]
         logs, directions = np.full(self.agents, math.nan), np.zeros((self.agents, size), np.float32)
         remember(evidence, senders, rows, self.momentum, logs, directions)
+        if self.momentum:
+            previous = (
+                rows if len(senders) == self.agents else with_rows(state, senders, {"previous": rows}, 0)["previous"]
+            )
+            evidence = evidence._replace(previous=previous)
         (known,) = np.nonzero(evidence.weights[:, 0])  # this round's senders may be mostly liars
         if whiten:
             moves = whiten(directions)
         else:  # about as RMSprop would, but by a scale that liars cannot set
-            scale = coordinate_median(cast(Floats, evidence.magnitudes[known]))
-            moves = np.divide(directions, scale / (scale.sum() / size or 1) + _LEAST_SCALE, dtype=np.float32)
+            scale = coordinate_median(cast(Floats, evidence.magnitudes[known if len(known) < self.agents else ...]))
+            moves = np.divide(directions, np.float32(scale / (scale.sum() / size or 1) + _LEAST_SCALE), out=directions)
         news = News(logs, returns, moves, state["doubts"] <= 1, np.empty(size, np.float32))
         run_tests(evidence, self._panels, news, self.tolerate, new_scratch())
         private = np.zeros(size, bool)
@@ -175,8 +185,7 @@ class Audited(Rule):
             rows[list(forgotten)], fitted[name] = 0, rows
         for panel in self._panels:
             fitted["cosines"][np.ix_(panel[panel >= 0], np.flatnonzero(np.isin(panel, list(forgotten))))] = 0
-        fitted.pop("pending", None)
-        return fitted
+        return {name: array for name, array in fitted.items() if name not in ("pending", "looks")}
 
     def verdicts(self, state: State) -> dict[int, str]:
         if "tests" not in state or (suspicions := state["tests"][:, SUSPICION, _NAMING]).max() <= _NAMED:
@@ -189,17 +198,25 @@ class Audited(Rule):
 
 
 @kernel
-def _add_rows(sums: Floats, senders: Ints, rows: Floats) -> None:
-    """The last column counts them."""
+def _add_rows(sums: Floats, counts: Floats, senders: Ints, rows: Floats) -> None:
     for row, agent in enumerate(senders):
-        sums[agent, -1] += 1
+        counts[agent] += 1
         for k in range(rows.shape[1]):
             sums[agent, k] += rows[row, k]
 
 
-def _screened(doubts: Floats, lengths: Floats, gaps: Floats) -> Floats:
-    _screen(doubts, lengths, gaps, np.empty((4, PANEL)))
-    return doubts
+@kernel
+def _keep(doubts: Floats, worst_first: Ints, senders: Ints, tolerate: int, kept: Ints) -> int:
+    """Write the places that are left without the most doubtful, and count them."""
+    agents = count = 0
+    for row in range(len(kept)):
+        agents, kept[row] = agents + (senders[row] >= 0), row
+    for row in worst_first[: max(min(tolerate, (agents - 1) // 2), 0)]:
+        kept[row] = -1 if doubts[row] > 1 else row
+    for row in range(len(kept)):
+        if kept[row] >= 0:
+            kept[count], count = row, count + 1
+    return count
 
 
 @kernel
@@ -225,13 +242,13 @@ def _screen(doubts: Floats, lengths: Floats, gaps: Floats, scratch: Floats) -> N
                 doubts[other if doubts[other] > max(doubts[row], 1) else row] = _COPY
 
 
-def _tethered(aggregate: Aggregate, rows: Floats, context: Context) -> Aggregate:
+def _tethered(aggregate: Aggregate, rows: Floats) -> Aggregate:
     """Moved into the smallest ball around the median of all rows that holds most of them."""
-    median = GeometricMedian()(rows, context, {})
-    radius = np.sort(distances(rows, median.vector))[len(rows) // 2]
-    (gap,) = distances(aggregate.vector[None], median.vector)
-    if gap <= radius:
+    point, converged = median_of(rows)
+    reaches, gap = distances(rows, point), float(distances(aggregate.vector[None], point)[0])
+    if gap <= (radius := sorted(reaches.tolist())[len(rows) // 2]):
         return aggregate
+    median = Aggregate(point, shares_at(reaches), {}, converged)
     if not gap < math.inf:
         return median._replace(state=aggregate.state)
     share = radius / gap

@@ -100,8 +100,6 @@ def _newest(evidence: Evidence, agent: int, row: Floats, momentum: float, direct
     factor = 1 / math.sqrt(square) if 1e-16 * whole < square < math.inf else 0.0  # less is rounding
     for k in range(len(row) if factor else 0):
         direction[k] = (row[k] + past * (row[k] - earlier[k])) * factor
-    for k in range(len(previous)):
-        previous[k] = row[k]
     return -math.log(factor) if factor else math.nan if square < math.inf else _LOG_OF_OVERFLOW
 
 

@@ -42,7 +42,11 @@ def geometric_median(rows: ArrayLike) -> Floats:
 
 def solve_median(rows: ArrayLike) -> MedianSolution:
     """Like `geometric_median`, but says whether it converged instead of raising."""
-    matrix = _as_matrix(rows)
+    return median_of(_as_matrix(rows))
+
+
+def median_of(matrix: NDArray[Any]) -> MedianSolution:
+    """`solve_median` for a C array of float32 or float64."""
     few_and_long = 2 < len(matrix) <= _MOST_ROWS and matrix.shape[1] >= max(
         _LEAST_LENGTH, _LENGTH_PER_ROW * len(matrix)
     )
@@ -125,10 +129,14 @@ class GeometricMedian(Rule):
         return True
 
     def __call__(self, rows: Floats, context: Context, state: State) -> Aggregate:
-        point, converged = solve_median(rows)
-        weights = distances(rows, point)
-        _invert_to_shares(weights)
-        return Aggregate(point, weights, state, converged)
+        point, converged = median_of(np.ascontiguousarray(rows))
+        return Aggregate(point, shares_at(distances(rows, point)), state, converged)
+
+
+def shares_at(lengths: Floats) -> Floats:
+    """The rows' weights in their median, from their distances to it, which it overwrites."""
+    _invert_to_shares(lengths)
+    return lengths
 
 
 @kernel

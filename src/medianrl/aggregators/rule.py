@@ -23,7 +23,7 @@ class Root(Protocol):
     def gradient(self, episodes: int) -> Floats: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     """What a rule knows besides the rows."""
 
@@ -37,6 +37,10 @@ class Context:
     """How many episodes each agent was asked to play."""
     figures: dict[str, float] = field(default_factory=dict)
     root: Root | None = None
+
+    def among(self, agents: Ints, tolerate: int) -> Context:
+        """For other rows."""
+        return Context(agents, self.round, tolerate, self.seed, self.episodes, self.figures, self.root)
 
     @property
     def policy(self) -> Any:

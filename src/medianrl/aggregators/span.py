@@ -34,15 +34,18 @@ def _factorise(rows: Floats, gram: Floats, scratch: Floats, coordinates: Floats)
         for first in range(0, count, 4):
             _add_products(rows, first, start, gram)
     for row in range(count):
-        if not (1e-200 < gram[row, row] < 1e200 or not rows[row].any()):
-            return False
-        lengths[row], left[row] = math.sqrt(gram[row, row]), gram[row, row] > 0
+        if not 1e-200 < gram[row, row] < 1e200:
+            for value in rows[row]:
+                if value != 0:
+                    return False
+        lengths[row], left[row] = math.sqrt(gram[row, row]), 1.0 * (gram[row, row] > 0)
     for axis in range(count):
         pivot = 0
         for row in range(count):
             pivot = row if left[row] > left[pivot] else pivot
-        if (size := math.sqrt(max(left[pivot], 0.0))) ** 2 < _ROUNDING:
+        if left[pivot] < _ROUNDING:
             break
+        size = math.sqrt(left[pivot])
         for row in range(count):
             cosine = gram[max(row, pivot), min(row, pivot)] / lengths[pivot] / (lengths[row] or 1.0)
             for earlier in range(axis):
@@ -72,7 +75,8 @@ def _add_products(rows: Floats, first: int, start: int, gram: Floats) -> None:
         for k in range(len(x)):
             ax, bx, cx, dx = ax + row_a[k] * x[k], bx + row_b[k] * x[k], cx + row_c[k] * x[k], dx + row_d[k] * x[k]
             ay, by, cy, dy = ay + row_a[k] * y[k], by + row_b[k] * y[k], cy + row_c[k] * y[k], dy + row_d[k] * y[k]
+        with_x, with_y = (ax, bx, cx, dx), (ay, by, cy, dy)
         for index in range(d - first + 1):
-            gram[first + index, left] += (ax, bx, cx, dx)[index]
+            gram[first + index, left] += with_x[index]
             if right > left:
-                gram[first + index, right] += (ay, by, cy, dy)[index]
+                gram[first + index, right] += with_y[index]

@@ -1,7 +1,6 @@
 """Pre-aggregation: steps that transform the rows before a rule sees them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -57,7 +56,7 @@ class UserStep(Step):
             raise InputError(f"{owner}: returned a NaN or an infinity, in round {context.round}")
         if count == len(rows):
             return Transformed(made, context, lambda weights: weights, state)
-        return Transformed(made, replace(context, agents=np.full(count, -1)), lambda weights: None, state)
+        return Transformed(made, context.among(np.full(count, -1), context.tolerate), lambda weights: None, state)
 
 
 class Composed(Rule):
@@ -81,7 +80,7 @@ class Composed(Rule):
         if (most := self.rule.most_liars(len(rows))) < context.tolerate:  # a user's step has left out some rows
             if most < 0:
                 raise InputError(f"pre_aggregation: left {len(rows)} rows, which are too few for the rule")
-            context = replace(context, tolerate=most)
+            context = context.among(context.agents, most)
         result = self.rule(rows, context, without_owner(state, self._name))
         weights = None if result.weights is None else trace_back(result.weights)
         return result._replace(weights=weights, state=result.state | join_states({self._name: own}))
@@ -120,7 +119,7 @@ class Bucketing(Step):
         buckets, shares = _draw_buckets(context.seed, context.round, len(rows), self.size)
         means = np.zeros((self.rows_left(len(rows)), rows.shape[1]))
         _add_to_buckets(rows, buckets, shares, means)
-        anonymous = replace(context, agents=np.full(len(means), -1))
+        anonymous = context.among(np.full(len(means), -1), context.tolerate)
         return Transformed(means, anonymous, lambda weights: weights[buckets] * shares)
 
 

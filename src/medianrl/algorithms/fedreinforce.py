@@ -21,7 +21,7 @@ from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
 from medianrl.options.schema import MOST_ROUNDS, Options
 
-EPISODIC = ("episodes", "estimator", "baseline", "momentum", "critic")
+EPISODIC = ("episodes", "estimator", "baseline", "momentum", "critic", "critic_steps")
 STEPPING = ("optimizer", "step_size", "schedule", "steps_per_agent")
 SAFEGUARDS = ("max_kl", "stand_ins", "guard")
 SAVINGS = ("participation", "outgoing", "local_steps")

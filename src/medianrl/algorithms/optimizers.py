@@ -19,6 +19,7 @@ from medianrl.options.schema import OPTIMIZER_NAMES
 _KEPT, _DAMPING = 0.99, 0.01
 _WIDEST, _WIDEST_TURNED = 1024, 384
 _EARLY_STEPS, _STEPS_PER_TURN, _SOAP_DAMPING = 10, 20, 1e-4
+_AT_ONCE = 2**20
 _PROBES, _MOST_TRIES = 256, 30
 
 
@@ -184,15 +185,16 @@ class Soap:
 
     @one_thread()
     def whiten(self, state: State, rows: Singles) -> Singles:
-        whitened, matrices = np.empty_like(rows), self._matrices(state["matrices"])
+        """In place."""
+        matrices = self._matrices(state["matrices"])
         for index, (own, shape) in enumerate(_places(self.blocks)):
             _, square, _, left_axes, _, right_axes = matrices[6 * index : 6 * index + 6]
             scale = np.sqrt(square + (_SOAP_DAMPING * square.mean() + 1e-16))
-            turned = _turned(rows[:, own].reshape(-1, *shape), left_axes.T, right_axes)
-            whitened[:, own] = _turned(
-                (turned / scale).astype(np.float32, copy=False), left_axes, right_axes.T
-            ).reshape(len(rows), -1)
-        return whitened
+            for part in np.array_split(rows, min(-(-rows.size // _AT_ONCE), len(rows))):
+                turned = _turned(part[:, own].reshape(-1, *shape), left_axes.T, right_axes)
+                turned /= scale
+                part[:, own] = _turned(turned, left_axes, right_axes.T).reshape(len(part), -1)
+        return rows
 
 
 def _turned(matrix: Singles, before: Singles, after: Singles) -> Singles:

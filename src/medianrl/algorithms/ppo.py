@@ -140,7 +140,9 @@ class PPO(FedReinforce):
 
         is_first = "values/rounds" not in state.memory
         is_last = look + 1 >= self._looks and not is_first
-        aggregate, logged = self.defence.judge(reports, state.round, state.rule, Look(is_last, self.whitening(state)))
+        aggregate, logged = self.defence.judge(
+            reports, state.round, state.rule, Look(is_last, self.whitening(state), not look)
+        )
         state = state._replace(rule=aggregate.state)
         if not look:
             state = self._with_values(self.measured(state, reports), self.defence.believable(reports))

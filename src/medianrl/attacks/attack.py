@@ -103,12 +103,16 @@ class View:
         return length(self.deviation)
 
     @cached_property
-    def _as_received(self) -> tuple[Floats, Ints, Ints]:
-        """All rows in the order of their senders, those senders, and where the attackers' rows lie."""
-        earlier, unasked = self._recalled or (self.own[:0], self.senders[:0])
-        rows, senders = np.concatenate([earlier, self.honest, self.own]), np.concatenate([unasked, self.senders])
+    def _order(self) -> tuple[Ints, Ints, Ints]:
+        """How the server sorts the recalled, honest and own rows, their senders then, and the attackers' places."""
+        senders = np.concatenate([self._recalled[1], self.senders]) if self._recalled else self.senders
         order = senders.argsort()
-        return rows[order], senders[order], order.argsort()[len(rows) - len(self.own) :]
+        return order, senders[order], order.argsort()[len(senders) - len(self.own) :]
+
+    @cached_property
+    def _received(self) -> Floats:
+        earlier = self._recalled[0] if self._recalled else self.own[:0]
+        return np.concatenate([earlier, self.honest, self.own]).take(self._order[0], axis=0)
 
     def aggregate(self, matrix: ArrayLike) -> Floats:
         """The server's rule on any rows, without advancing its state."""
@@ -117,22 +121,22 @@ class View:
 
     def outcome(self, rows: ArrayLike) -> Floats:
         """The aggregate that the server will get if the attackers send these finite rows, or all send this one."""
-        return self._with_rows(self._as_received[0], rows)
+        return self._with_rows(self._received, rows)
 
     def _with_rows(self, received: Floats, rows: ArrayLike) -> Floats:
-        _, senders, places = self._as_received
+        _, senders, places = self._order
         matrix = received.copy()  # a rule may return one of its rows, which the next call must not overwrite
         matrix[places] = rows
         return self._defence(matrix, senders)
 
     def along(self, origin: Floats, direction: Floats, aim: Floats) -> tuple[Callable[[float], Floats], Floats]:
         """`outcome(origin + t * direction)` as a function of t, and `aim`: in the rows' span, if the rule allows."""
-        rows, _, places = self._as_received
-        if self._ignores_axes:
-            vectors = np.vstack([rows, origin, direction, aim])
-            vectors[places] = 0
-            if (short := span_coordinates(vectors, 0)) is not None:
-                rows, (origin, direction, aim) = short[:-3], short[-3:]
+        earlier = self._recalled[0] if self._recalled else self.own[:0]
+        vectors = np.vstack([earlier, self.honest, origin, direction, aim]) if self._ignores_axes else None
+        if vectors is None or (short := span_coordinates(vectors, 0)) is None:
+            rows = self._received
+        else:
+            rows, (origin, direction, aim) = short.take(self._order[0], axis=0, mode="clip"), short[-3:]
         return lambda t: self._with_rows(rows, origin + t * direction), aim
 
     def log(self, name: str, value: float) -> None:
@@ -171,7 +175,7 @@ class Colluding(Attack):
 
 
 def dot(first: Floats, second: Floats) -> float:
-    return float(np.einsum("i,i", first, second))
+    return float((first * second).sum())
 
 
 def length(vector: Floats) -> float:

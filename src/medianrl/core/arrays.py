@@ -21,7 +21,8 @@ def join_states(states: Mapping[Any, State]) -> State:
 
 def state_of(joined: State, owner: object) -> State:
     """One owner's part of the result of `join_states`."""
-    return {name.partition("/")[2]: array for name, array in joined.items() if name.startswith(f"{owner}/")}
+    prefix = f"{owner}/"
+    return {name[len(prefix) :]: array for name, array in joined.items() if name.startswith(prefix)}
 
 
 def rows_of(state: State, chosen: Any) -> State:

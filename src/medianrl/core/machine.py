@@ -10,6 +10,14 @@ import psutil
 _PROCESS = Path("/proc/self")
 
 
+def reuse_freed_memory() -> None:
+    """glibc gives large arrays back to the system, and each new one then faults page by page.
+
+    It keeps those up to the largest size that it has freed, so free one of the most that counts.
+    """
+    bytes(31 << 20)
+
+
 def cores() -> int:
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _groups("cpu"):

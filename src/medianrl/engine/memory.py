@@ -12,9 +12,14 @@ from medianrl.engine.compiling import compiled_as, inlined
 from medianrl.engine.lanes import REALS, REGISTER, WIDTH, WORDS, LaneType, filled, spread
 
 
-def lane_buffer(size: int) -> Singles:
-    """Zeros that start on a cache line, with room to read one whole vector at the last element."""
-    raw = np.zeros(size + 2 * WIDTH, np.float32)
+def lane_buffer(size: int, written: int = 0) -> Singles:
+    """Zeros that start on a cache line, with room to read one whole vector at the last element.
+
+    The first `written` are left as they come, for a caller that will overwrite those that it reads.
+    """
+    raw = (np.empty if written else np.zeros)(size + 2 * WIDTH, np.float32)
+    if written:
+        raw[written:] = 0
     return raw[-raw.ctypes.data // 4 % WIDTH :]
 
 

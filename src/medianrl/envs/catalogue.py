@@ -1,6 +1,7 @@
 """From the option `env` to a task."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,11 @@ def _by_name(name: str) -> Any:
     if name.lower().endswith(".json"):
         return read_mdp(Path(name).expanduser())
     module, colon, member = name.rpartition(":")
+    if module == "envpool":
+        from medianrl.envs.envpool import EnvPoolEnv, check_name
+
+        check_name(member)
+        return partial(EnvPoolEnv, member)
     home = import_user_module("env", module) if colon else None
     if home and (found := find_member(home, member)) is not None:
         return found

@@ -20,6 +20,7 @@ from gymnasium.vector import VectorEnv
 from medianrl.core.errors import InputError, cause
 from medianrl.core.signals import SIGNAL_EXIT_CODES
 from medianrl.core.spaces import Box
+from medianrl.envs.envpool import EnvPoolEnv, new_pool
 from medianrl.envs.gym_inspection import picture_type, read_spaces, refuse_running_statistics, time_limit
 from medianrl.envs.task import Task
 
@@ -113,6 +114,8 @@ class GymTask(Task):
     make_vector: Callable[..., Any] | None
     """The environment's own vector version, which also takes `num_envs`."""
     is_vector: bool
+    make_pool: Callable[..., Any] | None = None
+    """For EnvPool: from a seed for each member, a count of threads and the settings, to a pool."""
     instances: list[Instance] = field(default_factory=list)
     """Each agent's one instance, if it is to have just one."""
 
@@ -152,7 +155,10 @@ def gym_task(
     With `single_instances`, it makes that many and keeps them. They mostly wait on the outside world, so each gets a
     thread unless `workers` is 1. Otherwise it makes at least two, to see that each is new.
     """
-    source = portable(source) if isinstance(source, EnvSpec) else source
+    source, make_pool = portable(source) if isinstance(source, EnvSpec) else source, None
+    if isinstance(source, partial) and source.func is EnvPoolEnv:
+        source = partial(source, **{"max_episode_steps": horizon} if horizon else {})
+        make_pool = None if single_instances else partial(new_pool, *source.args, **source.keywords)
     make = partial(new_env, partial(_make_registered, source, horizon) if isinstance(source, EnvSpec) else source)
     with ExitStack() as opened:
         kept: list[Instance] = []
@@ -182,7 +188,7 @@ def gym_task(
         if isinstance(source, EnvSpec) and not single_instances:
             make_vector = _own_vector(source, horizon, arguments, (layout, actions))
         rewards = None if reward_bound is None else (-reward_bound, reward_bound)
-        making = tuple(arguments), make, make_vector, is_vector or bool(make_vector)
+        making = tuple(arguments), make, make_vector, is_vector or bool(make_vector), make_pool
         task = GymTask(layout, actions, horizon, rewards, *making, row_type=row_type)
         if single_instances:
             task.instances.extend(kept)

@@ -5,6 +5,7 @@ neither drowns the other in the median, and all honest agents speak equally loud
 """
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -109,9 +110,7 @@ class PPOLearner(Learner):
         epoch, minibatch = divmod(request.look, minibatches)
         if minibatch == 0:  # each epoch asks the improved critic again
             state = state | self._advantages(critic, shift, scale, segments, weights)
-        order = generator(options.seed, f"epoch {epoch}", request.round).permutation(-(-steps // run))
-        chosen = (run * np.sort(order[minibatch::minibatches])[:, None] + np.arange(run)).ravel()
-        chosen = chosen[chosen < steps]
+        chosen = _minibatches(options.seed, request.round, epoch, steps, run, minibatches)[minibatch]
         advantages = state["advantages"].take(chosen, axis=1)
 
         outputs, pull_back = self._forward(policy, segments, chosen, run)
@@ -176,6 +175,14 @@ class PPOLearner(Learner):
             "value_mean": targets.mean(axis=1),
             "value_variance": targets.var(axis=1),
         }
+
+
+@lru_cache(maxsize=8)
+def _minibatches(seed: int, round: int, epoch: int, steps: int, run: int, count: int) -> list[Ints]:
+    """The steps of each, in runs of so many."""
+    order = generator(seed, f"epoch {epoch}", round).permutation(-(-steps // run))
+    parts = ((run * np.sort(order[first::count])[:, None] + np.arange(run)).ravel() for first in range(count))
+    return [part[part < steps] for part in parts]
 
 
 def _means(info: Floats) -> Floats:

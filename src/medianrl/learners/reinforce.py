@@ -50,7 +50,7 @@ class Episodes(NamedTuple):
 
 class Reinforce(Learner):
     reads: ClassVar[tuple[str, ...]] = (
-        *("estimator", "gamma", "baseline", "step_bonus", "momentum", "critic", "trace", "horizon"),
+        *("estimator", "gamma", "baseline", "step_bonus", "momentum", "critic", "critic_steps", "trace", "horizon"),
     )
     weigh: Callable[[Episodes], Any] | None = None
     """A subclass's method, which gives each step a weight of its own."""
@@ -85,8 +85,8 @@ class Reinforce(Learner):
         options, trace = self.options, batch.tape or self.model.trace(job.policy, batch, job.mode)
         rewards, equations, estimator = batch.rewards, _NOTHING, self._estimator
         if options.critic:
-            own, horizon = critics[job.agents.searchsorted(batch.groups[:, 0])], options.horizon or 0
-            rewards, equations = temporal_differences(batch, trace.inputs(), own, estimator, options.trace, horizon)
+            own = critics[job.agents.searchsorted(batch.groups[:, 0])]
+            rewards, equations = temporal_differences(batch, trace.inputs(), own, estimator, options)
             estimator = estimator._replace(gamma=estimator.gamma * options.trace, step_bonus=0.0)
         weights = weigh_steps(estimator, batch.groups, rewards, batch.lengths)
         gradients = trace.gradients(self._reweighed(batch, weights))

@@ -203,7 +203,7 @@ class Chooser:
         lanes = round_up(count, WIDTH)
         self._keys = np.zeros((2, lanes), np.float32)
         self._keys.view(np.uint32)[:, :count] = keys
-        self.tape = lane_buffer((lanes + WIDTH) * rows)
+        self.tape = lane_buffer((lanes + WIDTH) * rows, written=(lanes - WIDTH) * rows)
         self._by_lane = np.empty((2 * len(heads), lanes), np.float32)
         self.actions: Singles = self._by_lane[: len(heads)].T[:count]
         self.drawn: Singles = self._by_lane[len(heads) :].T[:count]

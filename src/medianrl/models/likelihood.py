@@ -1,11 +1,13 @@
 """The probabilities that a model's outputs give to actions, for learners that look at the same actions again."""
 
+import math
 from itertools import pairwise
 
 import numpy as np
 
 from medianrl.core.arrays import Flags, Floats, Singles
 from medianrl.core.spaces import ActionSpace, Box
+from medianrl.engine.compiling import kernel
 
 # Finite, so that it can be multiplied by a probability of 0.
 _FORBIDDEN = -1e300
@@ -19,13 +21,28 @@ def allowed_only(outputs: Floats, masks: Flags | None) -> Floats:
 def log_likelihood(space: ActionSpace, outputs: Floats, drawn: Singles) -> tuple[Floats, Floats]:
     """Each action's log-probability, but for a constant, and its derivatives by the outputs."""
     if isinstance(space, Box):
-        mean, log_std = outputs[..., : space.size], outputs[..., space.size :]
-        precision = np.exp(-log_std)
-        noise = (drawn - mean) * precision
-        return -(noise * noise / 2 + log_std).sum(axis=-1), np.concatenate([noise * precision, noise * noise - 1], -1)
+        outputs = np.ascontiguousarray(outputs, np.float64)
+        logs, scores = np.empty(outputs.shape[:-1]), np.empty(outputs.shape)
+        rows = (each.reshape(logs.size, -1) for each in (outputs, np.ascontiguousarray(drawn), scores))
+        _gaussian(*rows, logs.reshape(-1))
+        return logs, scores
     logs = log_softmax(space, outputs)
     taken = np.concatenate([drawn[..., [head]] == np.arange(count) for head, count in enumerate(space.counts)], -1)
     return (logs * taken).sum(axis=-1), taken - np.exp(logs)
+
+
+@kernel
+def _gaussian(outputs: Floats, drawn: Singles, scores: Floats, logs: Floats) -> None:
+    size = drawn.shape[1]
+    logs[:] = 0.0
+    for k in range(size):
+        log_std, precision = math.nan, math.nan
+        for row in range(len(logs)):
+            if outputs[row, size + k] != log_std:  # it is usually the same for all
+                log_std, precision = outputs[row, size + k], math.exp(-outputs[row, size + k])
+            noise = (drawn[row, k] - outputs[row, k]) * precision
+            logs[row] -= noise * noise / 2 + log_std
+            scores[row, k], scores[row, size + k] = noise * precision, noise * noise - 1
 
 
 def entropy_slope(space: ActionSpace, outputs: Floats) -> Floats:

@@ -63,13 +63,15 @@ class Tape:
 
     def inputs(self) -> Singles:
         count, _, first = self.network.layers[0, :3]
-        tile, lane = np.divmod(find_places(self.lengths).columns, WIDTH)
-        return self._rows(first, count)[tile, :, lane]
+        inputs = np.zeros((self.lengths.max(), len(self.lengths), count), np.float32)
+        _gather(self.tiles[first * WIDTH :], self.network.rows, self.lengths, inputs)
+        return inputs
 
     def observations(self, steps: tuple[Ints, Ints], size: int) -> Floats:
         """Of the `steps`, which are given as (times, episodes), before any scaling."""
-        tile, lane = np.divmod(find_places(self.lengths).columns[steps], WIDTH)
-        return self._rows(0, size)[tile, :, lane].astype(np.float64)
+        seen = np.zeros((self.lengths.max(), len(self.lengths), size), np.float32)
+        _gather(self.tiles, self.network.rows, self.lengths, seen)
+        return seen[steps].astype(np.float64)
 
     def copy(self) -> Tape:
         used = (find_places(self.lengths).width + WIDTH) * self.network.rows
@@ -114,6 +116,20 @@ class Tape:
             ratios = np.exp(np.bincount(owners, log_ratios))
             outputs[tile, :, lane] = scores * ratios[owners, None]
         return replace(self, network=earlier), ratios
+
+
+@kernel
+def _gather(tiles: Singles, rows: int, lengths: Ints, values: Singles) -> None:
+    """Copy the first rows of each step to `values[step, episode]`."""
+    column = 0
+    for time in range(len(values)):
+        for episode in range(len(lengths)):
+            if time < lengths[episode]:
+                source = tiles[column // WIDTH * rows * WIDTH + column % WIDTH :]
+                for row in range(values.shape[2]):
+                    values[time, episode, row] = source[row * WIDTH]
+                column += 1
+        column = round_up(column, WIDTH)
 
 
 def new_sheet(network: Network) -> Singles:

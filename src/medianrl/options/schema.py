@@ -109,6 +109,9 @@ class Options(Checked):
     critic: Whole = Field(
         0, ge=0, le=1024, description="features of a learnt baseline that each agent keeps, such as 128"
     )
+    critic_steps: Whole = Field(
+        1024, ge=0, le=10**9, description="about the most steps of a batch that a critic is fitted to; 0 is all"
+    )
     trace: Discount = Field(1.0, description="with a critic: 1 trusts the rewards seen, less trusts the critic more")
     step_bonus: Real = Field(0.0, description="added to every step's reward for learning, never to reported returns")
     optimizer: Any = Field(

@@ -41,8 +41,9 @@ class _Share(NamedTuple):
 class _Players:
     """One thread's environments, for whole episodes and for segments."""
 
-    def __init__(self, task: GymTask, stopping: threading.Event, instance: Any = None) -> None:
-        self._episodes, self._segments = Player(task, stopping, instance), SegmentPlayer(task, stopping, instance)
+    def __init__(self, task: GymTask, stopping: threading.Event, instance: Any = None, threads: int = 1) -> None:
+        self._episodes = Player(task, stopping, instance)
+        self._segments = SegmentPlayer(task, stopping, instance, threads)
 
     def play(self, work: _Share | tuple[SegmentJob, State]) -> Any:
         return self._episodes.play(*work) if isinstance(work, _Share) else self._segments.play(*work)
@@ -55,9 +56,10 @@ class _Players:
 class GymSampler:
     def __init__(self, task: GymTask, workers: int) -> None:
         self.task, self._workers, self._stopping = task, workers, threading.Event()
-        self._pool = _player_pool(task, workers, _Players(task, self._stopping))
+        self._local = _Players(task, self._stopping, threads=workers)
+        self._pool = _player_pool(task, workers, self._local)
         self._instances = [(instance, _Players(task, self._stopping, instance.env)) for instance in task.instances]
-        self._may_share = not task.instances
+        self._may_share = not (task.instances or task.make_pool)
         # A stored run and a fleet's server state the default like any other horizon.
         self._tell_of_cut = task.horizon == DEFAULT_HORIZON
 
@@ -83,6 +85,8 @@ class GymSampler:
             owners = (self._instances[agent % len(self._instances)] for agent in job.agents)
             running = [instance.submit(player.play, own) for (instance, player), own in zip(owners, work, strict=True)]
             played = joined_segments([future.result() for future in running])
+        elif task.make_pool:  # its members cannot move to a worker, and it has threads of its own
+            played = self._local.play((job, under_way))
         else:
             played = joined_segments(list(self._pool.map(work, self._lost_segments, pinned=True)))
         self._check_rewards([played.segments.rewards[[agent not in played.failures for agent in job.agents]]])

@@ -22,6 +22,7 @@ from medianrl.engine.noise import episode_keys
 from medianrl.envs.gym import GymTask, close_env, exits_as_errors
 from medianrl.envs.task import Task
 from medianrl.models.model import Batch
+from medianrl.sampling.envpool import Members
 from medianrl.sampling.sampler import Job
 
 _RETURNS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
@@ -64,8 +65,9 @@ class Instances:
     def __init__(self, task: Task, first: Any, make: Callable[[], Any], width: int) -> None:
         self._task, self.envs, self._make, self.width = task, [first], make, width
         self._row_shape = task.observations.parts[0].shape if task.observations.is_flat else None
-        self.infos: dict[int, Any] = {}
-        """Of each lane's last step."""
+        self._infos: dict[int, Any] = {}
+        self.info = self._infos.get
+        """Of a lane's last step."""
         self.on_error: Callable[[int, BaseException], None] | None = None
         """If it is set, it gets a lane's error in `step`, and the other lanes go on."""
 
@@ -91,7 +93,7 @@ class Instances:
         masks: Flags | None = None,
     ) -> list[int]:
         """Write the `live` lanes' observations, rewards, terminations and masks. Gives those that go on."""
-        envs, flatten, shape, infos, going = self.envs, self._task.flatten, self._row_shape, self.infos, []
+        envs, flatten, shape, infos, going = self.envs, self._task.flatten, self._row_shape, self._infos, []
         actions = self._task.actions.one_by_one(actions)
         for lane in live:
             result: Any = _NO_RESULT
@@ -224,7 +226,7 @@ class Player:
 
     def __init__(self, task: GymTask, stopping: threading.Event, instance: Any = None) -> None:
         self._task, self._stopping, self._instance = task, stopping, instance
-        self._envs: dict[tuple[int, int], Instances | Vector] = {}
+        self._envs: dict[tuple[int, int], Instances | Vector | Members] = {}
 
     def play(self, job: Job, agent: int, first: int, count: int) -> list[Wave]:
         """The waves up to the first that fails."""
@@ -243,8 +245,10 @@ class Player:
                 break
         return waves
 
-    def _make_envs(self, agent: int, count: int) -> Instances | Vector:
+    def _make_envs(self, agent: int, count: int) -> Instances | Vector | Members:
         task = self._task
+        if task.make_pool:
+            return Members(task, WAVE, agent)
         if task.make_vector:
             return Vector(task, task.make_vector(num_envs=count, **task.settings[agent]))
         make = partial(task.make, **task.settings[agent])
@@ -252,7 +256,7 @@ class Player:
         width = min(WAVE, max(_MOST_INSTANCES // len(task.settings), 1)) if self._instance is None else 1
         return Vector(task, env) if isinstance(env, VectorEnv) else Instances(task, env, make, width)
 
-    def _play_wave(self, job: Job, envs: Instances | Vector, keys: Any) -> Wave:
+    def _play_wave(self, job: Job, envs: Instances | Vector | Members, keys: Any) -> Wave:
         task, count = self._task, keys.shape[1]
         actor, rows = job.policy.model.actor(job.policy, keys, job.mode), np.zeros((count, task.observations.size))
         live, lengths, terminated = list(range(count)), np.zeros(count, np.int64), np.zeros(count, bool)

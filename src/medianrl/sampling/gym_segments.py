@@ -17,13 +17,15 @@ from medianrl.core.arrays import State
 from medianrl.engine.noise import episode_keys
 from medianrl.envs.gym import GymTask, close_env, exits_as_errors
 from medianrl.models.model import Model
+from medianrl.sampling.envpool import Members, new_members
 from medianrl.sampling.gym_rollout import Instances, Vector, fault_in, located
 from medianrl.sampling.sampler import MOST_REPLAYED, Played, SegmentJob, Segments, numbers_in
 
 
 def no_episodes(task: GymTask, model: Model, agents: int) -> State:
     """An age of 0 stands for an episode that is yet to start."""
-    replayed = 0 if task.instances else min(task.horizon, MOST_REPLAYED)  # equipment must not be driven blind
+    # Equipment must not be driven blind, and EnvPool cannot be seeded again.
+    replayed = 0 if task.instances or task.make_pool else min(task.horizon, MOST_REPLAYED)
     return {
         "seed": np.zeros(agents, np.int64),
         "age": np.zeros(agents, np.int64),
@@ -82,7 +84,8 @@ class _Segment:
         keys = np.hstack([episode_keys(job.stream, agent, 0, 1) for agent in self._agents])
         self._actor = model.actor(job.policy, keys, job.mode)
         self._actor.memory[:] = own["memory"]
-        self._envs, self._seats = Instances(task, None, task.make, len(job.agents)), dict[int, _Seat]()
+        self._seats = dict[int, _Seat]()
+        self._envs = Members(task, len(job.agents)) if task.make_pool else Instances(task, None, task.make, 1)
         self._envs.envs, self._live = [None] * len(job.agents), list(range(len(job.agents)))
         self._on_each(self._live, lambda lane: self._take_up(lane, seat_of(self._agents[lane])))
         self._envs.on_error = lambda lane, error: self._fail(lane, _explained(error))
@@ -152,7 +155,7 @@ class _Segment:
             going = self._envs.step(to_env(actor.actions), self._live, *results)
             record.following[:, time] = rows
             for lane in self._live if keys else ():
-                self._info[lane, time] = numbers_in(self._envs.infos[lane], keys)
+                self._info[lane, time] = numbers_in(self._envs.info(lane), keys)
             if len(going) < len(self._live) or time + 1 >= cut_at:
                 goes_on = {lane for lane in going if time + 1 - self._began[lane] < task.horizon}
                 record.ended[starting := [lane for lane in self._live if lane not in goes_on], time] = True
@@ -180,16 +183,26 @@ class _Segment:
 class SegmentPlayer:
     """Owns environments, and serves one thread. Given an `instance`, it uses that alone, and leaves it open."""
 
-    def __init__(self, task: GymTask, stopping: threading.Event, instance: Any = None) -> None:
-        self._task, self._stopping, self._instance = task, stopping, instance
+    def __init__(self, task: GymTask, stopping: threading.Event, instance: Any = None, threads: int = 1) -> None:
+        self._task, self._stopping, self._instance, self._threads = task, stopping, instance, threads
         self._seats: dict[Hashable, _Seat] = {}
 
     def play(self, job: SegmentJob, under_way: State) -> Played:
+        if self._task.make_pool:
+            self._seat_in_pools(job)
         segment = _Segment(self._task, job, under_way, lambda agent: self._seat(agent, job))
         segment.play(self._stopping)
         for agent in segment.played.failures:
             self._discard(self._name(agent, job))
         return segment.played
+
+    def _seat_in_pools(self, job: SegmentJob) -> None:
+        """The agents that have no seat yet share a pool, if they share their settings."""
+        new = [agent for agent in job.agents.tolist() if self._name(agent, job) not in self._seats]
+        for agents in [[agent] for agent in new] if self._task.agents_differ or not new else [new]:
+            seeds = [int(episode_keys(job.stream, agent, 0, 1)[1, 0]) for agent in agents]
+            for agent, own in zip(agents, new_members(self._task, seeds, self._threads, agents[0]), strict=True):
+                self._seats[self._name(agent, job)] = _Seat(own)
 
     def _name(self, agent: int, job: SegmentJob) -> Hashable:
         return (agent, job.line) if self._instance is None else None

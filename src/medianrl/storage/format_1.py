@@ -14,6 +14,7 @@ IMPLIED_OPTIONS: dict[str, Any] = {
     "audit": False,
     "action_masks": False,
     "guard": False,
+    "critic_steps": 0,
 }
 # An action's bounds that were farther apart counted as none.
 _WIDEST_RANGE = 2e6

@@ -15,6 +15,7 @@ import numpy as np
 
 from medianrl.algorithms.catalogue import foreign_options
 from medianrl.algorithms.guard import afresh, version_of
+from medianrl.core import machine
 from medianrl.core.errors import InputError
 from medianrl.core.signals import exit_on_sigterm, uninterrupted
 from medianrl.core.spaces import Box
@@ -188,6 +189,7 @@ def _run(
 ) -> Run:
     """Play rounds from `progress` on, until something stops the run."""
     options, stopped = plan.options, "error"
+    machine.reuse_freed_memory()
     if writer:
         writer.begin(options, plan.task, plan.policy.model, progress, history, transport.files())
     failures, stalls = FailureWatch(options), StallWatch(options)
