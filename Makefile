@@ -20,8 +20,9 @@ lint: .venv/dev
 	$(BIN)/lint-imports --no-cache
 
 # The peers are no dependencies of medianrl, so they are installed apart from it. PARTS picks some of the timings.
-bench: .venv/dev .venv-jax/ready .venv-peers/ready
-	PYTHONPATH="$(CURDIR)/.venv-peers" $(BIN)/python benchmarks/speed.py $(PARTS) --peer-python $(BIN:.venv/%=.venv-jax/%)/python
+bench: .venv/dev .venv-jax/ready .venv-rejax/ready .venv-peers/ready
+	PYTHONPATH="$(CURDIR)/.venv-peers" $(BIN)/python benchmarks/speed.py $(PARTS) --peer-python $(BIN:.venv/%=.venv-jax/%)/python \
+		--rejax-python $(BIN:.venv/%=.venv-rejax/%)/python
 
 .venv/product: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -35,6 +36,12 @@ bench: .venv/dev .venv-jax/ready .venv-peers/ready
 .venv-jax/ready: benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-jax
 	$(BIN:.venv/%=.venv-jax/%)/python -m pip install --quiet --requirement $<
+	@echo > $@
+
+.venv-rejax/ready: benchmarks/requirements-rejax.txt
+	$(PYTHON) -m venv .venv-rejax
+	$(BIN:.venv/%=.venv-rejax/%)/python -m pip install --quiet --requirement $<
+	$(BIN:.venv/%=.venv-rejax/%)/python -m pip install --quiet --no-deps gymnax==0.0.9
 	@echo > $@
 
 # hdmedians is compiled here, against the installed NumPy.

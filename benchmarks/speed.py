@@ -1,4 +1,4 @@
-"""Time every feature, and print Markdown tables. `make bench` installs the peers and runs it all, in 20 minutes."""
+"""Time every feature, and print Markdown tables. `make bench` installs the peers and runs it all, in half an hour."""
 
 import argparse
 import os
@@ -14,6 +14,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--peer-python", default=sys.executable, help="an interpreter with requirements.txt installed")
     parser.add_argument("--peer", default=Path(__file__).with_name("jax_round.py"), help="a script like jax_round.py")
+    parser.add_argument("--rejax-python", default=sys.executable, help="one with requirements-rejax.txt installed")
     arguments = parser.parse_args()
     for part in arguments.parts:
         import_module(f"timings.{part}").run(arguments)

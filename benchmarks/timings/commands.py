@@ -39,6 +39,9 @@ def run(arguments):
         show("train --help")
         show("train", lambda: medianrl.train(out=next(_names)))
         show("train --hidden 13 7 --seed 5", medianrl.train)
+        thrifty = {"env": "Pendulum-v1", "steps_per_agent": 5000, "evaluate_every": 20, "outgoing": "sign"}
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in thrifty.items())
+        show(f"train {flags}", lambda: medianrl.train(out=next(_names), **thrifty))
         large = "train --agents 300 --episodes 4 --hidden 48 48 --rounds 30"
         show(large, lambda: medianrl.train(out=next(_names), **LARGE))
         for name, options in {"small": {}, "large": LARGE}.items():

@@ -10,6 +10,20 @@ import medianrl
 from medianrl.aggregators.rules import RULES, STEPS
 from medianrl.attacks.adversary import ATTACKS
 
+PPO = {"env": "Pendulum-v1", "steps_per_agent": 25_000, "rounds": 20}
+PPO_CASES = {
+    "": {},
+    ", 100 agents": {"agents": 100},
+    ", long segments": {"segment": 1024, "rounds": 5},
+    ", gru": {"policy": "gru", "rounds": 5},
+    ", participation": {"agents": 30, "participation": 1 / 3},
+    ", local_steps 4": {"local_steps": 4},
+    ", top-k": {"outgoing": "top-k"},
+    ", fltrust": {"aggregator": "fltrust"},
+    ", observation-noise": {"attack": "observation-noise", "byzantine": 3},
+    ", Gymnasium": {"env": "gymnasium:Pendulum-v1"},
+    ", EnvPool": {"env": "envpool:Pendulum-v1"},
+}
 CASES = {
     "default": {},
     "one episode a round": {"episodes": 1},
@@ -30,9 +44,16 @@ CASES = {
     **{f"optimizer {name}": {"optimizer": name} for name in ("adam", "shampoo")},
     "critic 64": {"critic": 64},
     **{name: {"algorithm": name, "step_size": 0.003} for name in ("fedpg-br", "byzpg", "ensemble")},
+    **{name: {"algorithm": name, "rounds": 60} for name in ("res-nharpg", "decbyzpg")},
+    "evaluate_every 5": {"evaluate_every": 5},
+    "participation, 10 of 30": {"agents": 30, "participation": 1 / 3},
+    "participation, 10 of 1,000": {"agents": 1000, "participation": 0.01, "rounds": 200},
+    "local_steps 4": {"local_steps": 4, "episodes": 8},
+    **{f"outgoing {name}": {"outgoing": name} for name in ("top-k", "sign")},
+    **{f"ppo{name}": PPO | options for name, options in PPO_CASES.items()},
     **{f"rule {name}": {"aggregator": name} for name in RULES},
     **{f"step {name}": {"pre_aggregation": name} for name in STEPS},
-    **{f"attack {name}": {"attack": name, "byzantine": 3} for name in ATTACKS},
+    **{f"attack {name}": {"attack": name, "byzantine": 3, "rounds": 30} for name in ATTACKS},
 }
 
 

@@ -298,7 +298,9 @@ def test_a_search_in_the_span_finds_the_same_aggregates():
     view = view_of(honest, own)
     view._ignores_axes = True
     for t in (0.0, 5.0, 1e4):
-        assert_allclose(view.along(view.mean, own[0])(t), view.outcome(view.mean + t * own[0]), atol=1e-6)
+        outcome, aim = view.along(view.mean, own[0], own[1])
+        assert len(aim) < 20
+        assert outcome(t) @ aim == pytest.approx(view.outcome(view.mean + t * own[0]) @ own[1], rel=1e-6)
 
 
 def test_the_manual_lists_every_attack():

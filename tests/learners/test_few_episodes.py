@@ -101,3 +101,9 @@ def test_the_threads_of_blas_change_no_bit():
 def test_the_preset_suits_tables_warm_starts_and_ensembles():
     for options in ({"env": "chain"}, {"init": medianrl.train(rounds=1, hidden=(5,))}, {"algorithm": "ensemble"}):
         assert medianrl.train(preset="few-episodes", rounds=3, **options).metrics["step_size"].all()
+
+
+def test_a_critic_that_is_fitted_to_some_steps_is_as_good():
+    every, some = (gradients(20, critic=8, critic_steps=steps) for steps in (0, 12))
+    assert not np.array_equal(every, some)
+    assert some.mean() / some.std() > 0.8 * every.mean() / every.std()

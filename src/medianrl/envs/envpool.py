@@ -1,5 +1,6 @@
 """EnvPool's environments, which are written in C++ and step a whole batch in one call."""
 
+import warnings
 from typing import Any
 
 import gymnasium
@@ -38,7 +39,10 @@ def check_name(name: str) -> None:
 def new_pool(name: str, seeds: list[int], threads: int = 1, /, **arguments: Any) -> Any:
     seeds = [seed % 2**31 for seed in seeds]
     make = require("envpool", "envpool").make_gymnasium
-    return make(name, num_envs=len(seeds), num_threads=min(threads, len(seeds)), env_seed=seeds, **arguments)
+    pool = make(name, num_envs=len(seeds), num_threads=min(threads, len(seeds)), env_seed=seeds, **arguments)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # it gives float32 boxes float64 bounds
+        _ = pool.observation_space, pool.action_space  # it keeps them from now on
+    return pool
 
 
 def member(batch: Any, index: int) -> Any:
