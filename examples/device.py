@@ -1,4 +1,4 @@
-"""A heat pump's own control loop, which learns with its fleet. docs/devices.md has the server's commands.
+"""A heat pump's own control loop, which learns with its fleet. docs/reference/devices.md has the server's commands.
 
 python device.py 127.0.0.1:7450 keys/agent-0 state-0
 """

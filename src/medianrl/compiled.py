@@ -1,4 +1,4 @@
-"""What you need to write a compiled environment of your own. docs/compiled.md shows how."""
+"""What you need to write a compiled environment of your own. docs/reference/compiled.md shows how."""
 
 from medianrl.core.spaces import Box, Discrete
 from medianrl.engine.compiling import inlined

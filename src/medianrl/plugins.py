@@ -1,4 +1,4 @@
-"""What a user's own algorithm and learner are built from. docs/plugins.md explains them."""
+"""What a user's own algorithm and learner are built from. docs/reference/plugins.md explains them."""
 
 from medianrl.aggregators.rule import Aggregate
 from medianrl.algorithms.base import Algorithm, ServerState, Update

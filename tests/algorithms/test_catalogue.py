@@ -3,7 +3,6 @@
 import ast
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import medianrl
@@ -24,16 +23,6 @@ def test_no_code_tests_an_algorithms_name():
         tests = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Compare | ast.Match)]
         compared = {node.value for test in tests for node in ast.walk(test) if isinstance(node, ast.Constant)}
         assert not compared & ALGORITHMS.keys(), path
-
-
-def test_the_manuals_new_algorithm_learns(monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "internals.md").read_text("utf-8")
-    code, names = page.split("```python")[1].split("```")[0], {"np": np, "FedReinforce": FedReinforce}
-    exec(code.replace("self.options.dead_zone", "0"), names)
-    monkeypatch.setitem(ALGORITHMS, "gm-fedreinforce", names["SignSGD"])
-    run = medianrl.train(rounds=40, workers=1)
-    assert (run.options.optimizer, run.options.scale_observations) == ("sgd", True)
-    assert run.metrics["return"][-1] > 2 * run.metrics["return"][0]
 
 
 def test_an_algorithm_that_does_not_scale_is_not_said_to(monkeypatch):

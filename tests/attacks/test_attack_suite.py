@@ -304,5 +304,5 @@ def test_a_search_in_the_span_finds_the_same_aggregates():
 
 
 def test_the_manual_lists_every_attack():
-    manual = (Path(__file__).parents[2] / "docs/attacks.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/attacks.md").read_text(encoding="utf-8")
     assert [name for name in ATTACKS if f"| `{name}" not in manual] == []

@@ -124,12 +124,12 @@ def test_latex_keeps_labels_as_text(made):
         r"{[}a{]}\_b \& 5\% \textbackslash{}input\{x\} \$\textasciicircum{}\textasciitilde{}\#"
     )
     tables = re.findall(
-        r"\\begin{tabular}{(\w+)}\n(.*?)\\end", made.page.with_name("table.tex").read_text("utf-8"), re.S
+        r"\\begin{tabular}{(?:l|p{\d+pt})(r+)}\n(.*?)\\end", made.page.with_name("table.tex").read_text("utf-8"), re.S
     )
     assert tables
     for columns, body in tables:
         lines = [line for line in body.splitlines() if line.endswith(r"\\")]
-        assert [len(re.split(r"(?<!\\)&", line)) for line in lines] == [len(columns)] * 4
+        assert [len(re.split(r"(?<!\\)&", line)) for line in lines] == [1 + len(columns)] * 4
         assert lines[2].startswith(for_latex(HOSTILE))
 
 

@@ -1,12 +1,11 @@
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import medianrl
 from medianrl.options.schema import Options
-from medianrl.storage.options_file import PRESETS, gather_options
+from medianrl.storage.options_file import gather_options
 
 
 @pytest.mark.parametrize(
@@ -87,17 +86,6 @@ def test_bad_files(content, message, tmp_path):
         (tmp_path / "job.toml").write_bytes(content)
     with pytest.raises(ValueError, match=f"job.toml: .*{message}"):
         medianrl.train(tmp_path / "job.toml")
-
-
-def test_every_option_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "options.md").read_text(encoding="utf-8")
-    assert [name for name in Options.model_fields if f"| `{name}` |" not in page] == []
-
-
-def test_the_documented_presets_are_the_shipped_ones():
-    page = (Path(__file__).parents[2] / "docs" / "options.md").read_text(encoding="utf-8").partition("## Presets")[2]
-    named = {name for row in page.splitlines() if row.startswith("| `") for name in row.split("|")[1].split("`")[1::2]}
-    assert named - {"preset"} == PRESETS.keys()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The audit: leave out the agents that lie, and risk little more than the geometric median does.
 
-docs/audit.md has the argument.
+docs/reference/defences.md has the argument.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""What the audit remembers of each agent, and the tests that compare it with the others. docs/audit.md explains them.
+"""What the audit remembers of each agent, and the tests that compare it with the others.
 
 Agents are compared within panels of a bounded size, so time and memory grow linearly with the fleet. Every yardstick
 is an order statistic that lies within the honest agents' range, as long as they are most of the panel.

@@ -1,4 +1,4 @@
-"""The guard: when most agents' returns fall clearly, go back to the last good policy. docs/devices.md explains it.
+"""The guard: when most agents' returns fall clearly, go back to the last good policy.
 
 Each agent is compared with its own past, and agents are only ever counted. So sites may differ, and whatever a minority
 claims, a rollback needs an honest agent that fell, and all honest agents falling is enough for one.

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _RESET, _OBSERVE, _STEP = range(3)
 _LIBRARIES = tuple(Path(file).parent for file in (np.__file__, numba.__file__, Path(__file__).parent))
-_GENERAL_ADVICE = "docs/compiled.md lists what a compiled environment may use"
+_GENERAL_ADVICE = "docs/reference/compiled.md lists what a compiled environment may use"
 _ADVICE = {
     "truth value": "write np.where for if; &, | and ~ for and, or and not; np.minimum and np.maximum for min and max",
     "Python scalars": "write np.sin for math.sin and so on, and leave out float() and int()",

@@ -1,4 +1,4 @@
-"""Reading and writing a sweep's folder. docs/sweeps.md describes its files."""
+"""Reading and writing a sweep's folder. docs/reference/sweeps.md describes its files."""
 
 import csv
 import json

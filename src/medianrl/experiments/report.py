@@ -50,7 +50,7 @@ class Report:
 
 
 def report(source: Sweep | str | os.PathLike[str], /, **options: Any) -> Report:
-    """Write the report of a sweep or its folder. docs/sweeps.md has the options."""
+    """Write the report of a sweep or its folder. docs/reference/sweeps.md has the options."""
     asked = Reporting.check(options)
     sweep = (source if isinstance(source, Sweep) else load_sweep(source)).scored_by(asked.score)
     if not (out := asked.out or (sweep.folder and sweep.folder / "report")):

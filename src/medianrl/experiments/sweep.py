@@ -38,7 +38,7 @@ Callback = Callable[[SweepProgress], object]
 
 
 def sweep(file: str | os.PathLike[str] | None = None, /, *, callback: Callback | None = None, **options: Any) -> Sweep:
-    """Run every cell of `grid` with every seed. Keywords override the TOML `file`; docs/sweeps.md has them.
+    """Run every cell of `grid` with every seed. Keywords override the TOML `file`; docs/reference/sweeps.md has them.
 
     Nothing is written unless `out` is given. Failed runs are logged and marked, and Ctrl-C returns what is done.
     """

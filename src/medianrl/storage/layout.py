@@ -1,4 +1,4 @@
-"""The names in a run folder, and its format's version. docs/runs.md describes them."""
+"""The names in a run folder, and its format's version. docs/reference/runs.md describes them."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a run folder may ask for without `trust`. A folder may come from anyone; docs/runs.md has the rules."""
+"""What a run folder may ask for without `trust`. A folder may come from anyone; see docs/reference/runs.md."""
 
 import re
 import reprlib

@@ -1,4 +1,4 @@
-"""Constants, bounds and certificates. docs/guarantees.md has the proofs."""
+"""Constants, bounds and certificates. docs/reference/guarantees.md has the proofs."""
 
 from medianrl.theory import published
 from medianrl.theory.constants import Problem

@@ -51,7 +51,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Sharp:
-    """The smoothness and the radius of an honest report, as docs/guarantees.md proves them."""
+    """The smoothness and the radius of an honest report, as docs/reference/guarantees.md proves them."""
 
     problem: Problem
 

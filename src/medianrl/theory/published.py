@@ -1,7 +1,7 @@
 """The theorem of Singh and Tali (2023) in its published form.
 
 `alpha` lies between the faulty agents' share and 1/2, `delta` is one step's failure probability, and `norm` is the
-length of the reports' median. docs/guarantees.md says what `algorithm = "certified"` does differently.
+length of the reports' median. docs/reference/guarantees.md says what `algorithm = "certified"` does differently.
 """
 
 import math

@@ -114,7 +114,7 @@ def _compare(task: CompiledTask, job: Job) -> tuple[int, int]:
         if wrong[name] > max(_RARE * tried[name], 2):
             raise InputError(
                 f"env: {name} differs between compiled code and NumPy in {wrong[name]:,} of {tried[name]:,} cases,"
-                f" such as {example}; docs/compiled.md lists the causes"
+                f" such as {example}; docs/reference/compiled.md lists the causes"
             )
     return tried["reward"], wrong.total()
 

@@ -83,7 +83,7 @@ class Clone(Policy):
 def clone(controller: Callable[..., Any] | Policy | None = None, /, **options: Any) -> Clone:
     """A policy that acts like `controller(observation)`, or like the logged `observations` and `actions`.
 
-    Its `closeness` says how well. docs/existing.md has the options.
+    Its `closeness` says how well. docs/reference/warm-starts.md has the options.
     """
     refuse_unknown("option", options, [*CLONING_OPTIONS, *Cloning.model_fields])
     own = Options.check({name: options.pop(name, None) for name in CLONING_OPTIONS})

@@ -54,7 +54,7 @@ _log = logging.getLogger("medianrl")
 
 
 class Device:
-    """Call `act` and `record` in your own loop, and it learns with the fleet at HOST:PORT. docs/devices.md has more.
+    """Call `act` and `record` in your own loop, and it learns with the fleet at HOST:PORT.
 
     `fallback(observation)` acts while there is no policy, and when a reading is lost. Close it, or use `with`.
     """

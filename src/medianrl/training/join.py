@@ -51,7 +51,7 @@ def join(
 ) -> Membership:
     """Work for the server at HOST:PORT until it is done, `stop` is set or `callback` returns True.
 
-    It takes `credentials`, `env`, and the other options in docs/fleet.md. It may run on any thread.
+    It takes `credentials`, `env`, and the other options in docs/reference/fleet.md. It may run on any thread.
     """
     require_grpc()
     check_callback(callback)

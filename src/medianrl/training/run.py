@@ -88,7 +88,7 @@ class Run:
 
     @exit_on_sigterm()
     def certify(self, **options: Any) -> Certificate:
-        """A lower bound on the mean return that lying evaluators cannot raise. docs/guarantees.md has the options.
+        """A lower bound on the mean return that lying evaluators cannot raise. See docs/reference/guarantees.md.
 
         With `credentials` or another of a server's options, the evaluators are the agents that join.
         """

@@ -1,1 +1,1 @@
-"""Agents on other machines, none of them trusted, over gRPC with mutual TLS. docs/fleet.md describes it."""
+"""Agents on other machines, none of them trusted, over gRPC with mutual TLS. docs/reference/fleet.md describes it."""

@@ -96,7 +96,7 @@ class Credentials:
 
 
 def credentials(folder: str | os.PathLike[str], **options: Any) -> Credentials:
-    """Make a folder of keys, or change one. docs/fleet.md has the options."""
+    """Make a folder of keys, or change one. docs/reference/fleet.md has the options."""
     require("cryptography", "grpc")
     asked, path = Enrolment.check(options), Path(folder).expanduser()
     try:
