@@ -39,7 +39,8 @@ def test_the_tables_give_the_defaults_of_the_schema():
         name, text = row["option"].strip("`"), re.sub(r"(?<=\d),(?=\d)|`", "", row["default"])
         default = Options.model_fields[name].default
         if isinstance(default, bool | int | float | str) and not text.startswith("["):
-            values = {default, getattr(used, name)}
+            published = [getattr(kind, "published", {}).get(name, default) for kind in ALGORITHMS.values()]
+            values = {getattr(used, name), *published}
             words = {("on" if each else "off") if isinstance(each, bool) else each for each in values}
             first = re.split(r"[,;:]? |[,;:]$", text)[0]
             if (float(first) if re.fullmatch(r"[\d.]+", first) else first) not in words:

@@ -190,3 +190,9 @@ def test_after_a_warm_start_the_critic_learns_first():
         init=start, segment=8, rounds=30, epochs=1, callback=lambda result: seen.append(result.policy.params)
     )
     assert [np.array_equal(params, start.params) for params in seen[:5]] == [True] * 3 + [False] * 2
+
+
+def test_the_critics_thread_changes_no_bit():
+    options = {"env": "Pendulum-v1", "steps_per_agent": 1200, "segment": 400, "byzantine": 3}
+    alone, beside = (medianrl.train(**options, workers=workers).params for workers in (1, 2))
+    assert alone.tobytes() == beside.tobytes()

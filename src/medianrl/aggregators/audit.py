@@ -101,10 +101,9 @@ class Audited(Rule):
         else:
             context.figures["excluded"] = float(len(rows) - len(kept))
             among = context.among(context.agents.take(kept), min(context.tolerate, most))
-            vector, shares, *rest = self.rule(rows.take(kept, axis=0), among, own)
-            weights = np.zeros(len(rows))
-            weights[kept] = math.nan if shares is None else shares
-            aggregate = Aggregate(vector, weights, *rest)
+            found, weights = self.rule(rows.take(kept, axis=0), among, own), np.zeros(len(rows))
+            weights[kept] = math.nan if found.weights is None else found.weights
+            aggregate = Aggregate(found.vector, weights, found.state, found.converged)
         if context.figures["excluded"] or not self.rule.most_liars(self.agents):
             aggregate = _tethered(aggregate, rows)
         if own or aggregate.state:

@@ -5,7 +5,10 @@ neither drowns the other in the median, and all honest agents speak equally loud
 """
 
 import math
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +29,10 @@ _LARGEST_LOG_RATIO = 5.0
 _LARGEST_WEIGHT = 5.0
 # Advantages that differ by less than this share of the values' scale are rounding, which must not be scaled up.
 _ROUNDING = 1e-6
+# From so many steps in a look, the critic's part is worth a thread of its own.
+_THREADED = 800
+
+type _Begin = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
 class PPOLearner(Learner):
@@ -56,13 +63,14 @@ class PPOLearner(Learner):
         scaling = np.hstack([request.scaling, self.critic.no_scaling()[:, self.model.observations.size :]])
         critic = Policy(self.critic, request.extras["critic"], scaling)
         groups = -(-state["rewards"].size // STEPS_AT_ONCE)
-        if min(groups, len(agents)) == 1:
-            replies, state = self._look(request, policy, critic, agents, state)
-        else:
-            parts = np.array_split(np.arange(len(agents)), min(groups, len(agents)))
-            replies, state = merge(
-                [self._look(request, policy, critic, *own) for own in split(agents, state, parts)], parts
-            )
+        is_worth_a_thread = sampler.workers > 1 and state["rewards"].size >= _THREADED * self.options.minibatches
+        with _beside(is_worth_a_thread) as begin:
+            look = partial(self._look, request, policy, critic, begin)
+            if min(groups, len(agents)) == 1:
+                replies, state = look(agents, state)
+            else:
+                parts = np.array_split(np.arange(len(agents)), min(groups, len(agents)))
+                replies, state = merge([look(*own) for own in split(agents, state, parts)], parts)
         steps = state["rewards"].shape[1] * (len(agents) - len(failures)) if request.steps else 0
         return Replies(replies.reports, failures, steps), state
 
@@ -94,7 +102,7 @@ class PPOLearner(Learner):
 
     @np.errstate(all="ignore")  # the server drops a report that is not finite
     def _look(
-        self, request: Request, policy: Policy, critic: Policy, agents: Ints, state: State
+        self, request: Request, policy: Policy, critic: Policy, begin: _Begin, agents: Ints, state: State
     ) -> tuple[Replies, State]:
         options, space, (shift, scale) = self.options, self.model.actions, request.extras["value_scaling"]
         segments = Segments(*(state[name] for name in Segments._fields))
@@ -108,26 +116,31 @@ class PPOLearner(Learner):
         # Steps that an older policy took count by how much likelier the round's policy is to take them.
         weights = np.exp(state["log_likelihood"] - state["behaviour"]) if "behaviour" in state else None
         epoch, minibatch = divmod(request.look, minibatches)
-        if minibatch == 0:  # each epoch asks the improved critic again
-            state = state | self._advantages(critic, shift, scale, segments, weights)
         chosen = _minibatches(options.seed, request.round, epoch, steps, run, minibatches)[minibatch]
-        advantages = state["advantages"].take(chosen, axis=1)
+        gradients = np.empty((len(agents), self.model.size + self.critic.size))
+        # Each epoch asks the improved critic again.
+        judged = begin(state.copy if minibatch else partial(self._advantages, critic, shift, scale, segments, weights))
 
+        @np.errstate(all="ignore")
+        def write_critics_part() -> None:
+            seen = _with_memory(segments.observations.take(chosen, axis=1), segments.memory.take(chosen, axis=1))
+            values, pull_back = self.critic.forward(critic, seen)
+            errors = (judged()["targets"].take(chosen, axis=1) - shift) / scale - values[..., 0]
+            _write_unit(errors, errors)  # they may be too large for float32
+            _write_unit(pull_back(errors[..., None]), gradients[:, self.model.size :])
+
+        finish_critic = begin(write_critics_part)
         outputs, pull_back = self._forward(policy, segments, chosen, run)
         likelihood, scores = log_likelihood(space, outputs, segments.drawn.take(chosen, axis=1))
         log_ratios = np.minimum(likelihood - state["log_likelihood"].take(chosen, axis=1), _LARGEST_LOG_RATIO)
-        ratios = np.exp(log_ratios)
+        ratios, state = np.exp(log_ratios), state | judged()
+        advantages = state["advantages"].take(chosen, axis=1)
         is_clipped = np.where(advantages > 0, ratios > 1 + options.clip_range, ratios < 1 - options.clip_range)
         slopes = np.where(is_clipped, 0, advantages * ratios)[..., None] * scores
         if options.entropy_bonus:
             slopes += options.entropy_bonus * entropy_slope(space, outputs)
-        seen = _with_memory(segments.observations.take(chosen, axis=1), segments.memory.take(chosen, axis=1))
-        values, pull_back_critic = self.critic.forward(critic, seen)
-        errors = (state["targets"].take(chosen, axis=1) - shift) / scale - values[..., 0]
-        _write_unit(errors, errors)  # they may be too large for float32
-        gradients = np.empty((len(agents), self.model.size + self.critic.size))
         _write_unit(pull_back(slopes), gradients[:, : self.model.size])
-        _write_unit(pull_back_critic(errors[..., None]), gradients[:, self.model.size :])
+        finish_critic()
 
         columns = state | {"gradient": gradients, "divergence": np.maximum(ratios - 1 - log_ratios, 0).mean(axis=1)}
         reports = {
@@ -146,6 +159,7 @@ class PPOLearner(Learner):
         outputs, pull_back = self.model.forward(policy, segments.observations.take(chosen, axis=1), history)
         return Forward(allowed_only(outputs, segments.masks.take(chosen, axis=1)), pull_back)
 
+    @np.errstate(all="ignore")
     def _advantages(
         self, critic: Policy, shift: float, scale: float, segments: Segments, weights: Floats | None
     ) -> State:
@@ -175,6 +189,13 @@ class PPOLearner(Learner):
             "value_mean": targets.mean(axis=1),
             "value_variance": targets.var(axis=1),
         }
+
+
+@contextmanager
+def _beside(threaded: bool) -> Iterator[_Begin]:
+    """A function that begins some work, and gives what waits for its result. Without a thread, that does the work."""
+    with ThreadPoolExecutor(1, "medianrl") as thread:
+        yield (lambda work: thread.submit(work).result) if threaded else cache
 
 
 @lru_cache(maxsize=8)

@@ -23,8 +23,8 @@ def log_likelihood(space: ActionSpace, outputs: Floats, drawn: Singles) -> tuple
     if isinstance(space, Box):
         outputs = np.ascontiguousarray(outputs, np.float64)
         logs, scores = np.empty(outputs.shape[:-1]), np.empty(outputs.shape)
-        rows = (each.reshape(logs.size, -1) for each in (outputs, np.ascontiguousarray(drawn), scores))
-        _gaussian(*rows, logs.reshape(-1))
+        by_step, drawn = (logs.size, -1), np.ascontiguousarray(drawn)
+        _gaussian(outputs.reshape(by_step), drawn.reshape(by_step), scores.reshape(by_step), logs.reshape(-1))
         return logs, scores
     logs = log_softmax(space, outputs)
     taken = np.concatenate([drawn[..., [head]] == np.arange(count) for head, count in enumerate(space.counts)], -1)

@@ -35,7 +35,7 @@ _MOST_GROWTH = 6
 
 class CompiledSampler:
     def __init__(self, task: CompiledTask, workers: int) -> None:
-        self.task, self._workers, self._roll_out = task, workers, rollout_kernel(task.env)
+        self.task, self.workers, self._roll_out = task, workers, rollout_kernel(task.env)
         self._pool, self._per_thread = ThreadPoolExecutor(workers, "medianrl"), threading.local()
         self._episode_length: float = task.horizon
 
@@ -48,15 +48,15 @@ class CompiledSampler:
         # Short episodes use little of their tape, so more of them fit in a block. Its lanes share their constants.
         expected = max(min(recorded, 2 * int(self._episode_length)), recorded // _MOST_GROWTH, 1)
         lane_bytes = None if task.agents_differ else 4 * (network.rows + 1) * expected
-        blocks = Blocks(job.agents, job.episodes, lane_bytes, self._workers)
+        blocks = Blocks(job.agents, job.episodes, lane_bytes, self.workers)
 
         def play_block(groups: Ints) -> Result:
             return consume(self.play(job, groups, blocks.capacity))
 
         work = len(job.agents) * len(job.episodes) * self._episode_length * (len(network.weights) + _STEP_OVERHEAD)
         try:
-            if min(self._workers, len(blocks)) > 1 and work > _WORTH_SHARING:
-                yield from shared_out(play_block, blocks, self._pool, self._workers - 1)
+            if min(self.workers, len(blocks)) > 1 and work > _WORTH_SHARING:
+                yield from shared_out(play_block, blocks, self._pool, self.workers - 1)
             else:
                 yield from map(play_block, blocks)
         except NumbaError as error:

@@ -55,7 +55,7 @@ class _Players:
 
 class GymSampler:
     def __init__(self, task: GymTask, workers: int) -> None:
-        self.task, self._workers, self._stopping = task, workers, threading.Event()
+        self.task, self.workers, self._stopping = task, workers, threading.Event()
         self._local = _Players(task, self._stopping, threads=workers)
         self._pool = _player_pool(task, workers, self._local)
         self._instances = [(instance, _Players(task, self._stopping, instance.env)) for instance in task.instances]
@@ -64,7 +64,7 @@ class GymSampler:
         self._tell_of_cut = task.horizon == DEFAULT_HORIZON
 
     def collect[Result](self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
-        self._check_sharing(len(job.episodes) > 1 or self.task.is_vector or min(self._workers, len(job.agents)) > 1)
+        self._check_sharing(len(job.episodes) > 1 or self.task.is_vector or min(self.workers, len(job.agents)) > 1)
         blocks = Blocks(job.agents, job.episodes)
         shares = (_Share(job, *share) for groups in blocks for share in self._shares(groups))
         results = self._on_instances(shares) if self._instances else self._pool.map(shares, _failed_share)
@@ -114,7 +114,7 @@ class GymSampler:
         for share in shares:
             instance, player = self._instances[share.agent % len(self._instances)]
             running.append(instance.submit(player.play, share))
-            if len(running) > ITEMS_PER_WORKER * max(self._workers, len(self._instances)):
+            if len(running) > ITEMS_PER_WORKER * max(self.workers, len(self._instances)):
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

@@ -122,6 +122,10 @@ class Sampler(Protocol):
     @property
     def task(self) -> Task: ...
 
+    @property
+    def workers(self) -> int:
+        """The cores that it may use. They are idle between its calls, so a learner may use them then."""
+
     def collect[Result](self, job: Job, consume: Callable[[Batch], Result]) -> Iterator[Result]:
         """Play the job, and give what `consume` makes of each batch, in order. Only a few are in memory at a time.
 

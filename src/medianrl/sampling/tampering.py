@@ -53,6 +53,7 @@ class Play:
 class TamperedSampler:
     def __init__(self, sampler: Sampler, tampering: Tampering, gamma: float) -> None:
         self._sampler, self._tampering, self._gamma, self.task = sampler, tampering, gamma, sampler.task
+        self.workers = sampler.workers
 
     def _altered[Asked: (Job, SegmentJob)](self, job: Asked) -> Asked:
         policy, tampering = job.policy, self._tampering
