@@ -151,3 +151,56 @@ def test_a_majority_can_neither_bend_the_scaling_nor_stop_the_run():
 def test_mistakes_are_named(options, message):
     with pytest.raises(medianrl.InputError, match=message):
         medianrl.train(**SMALL | options)
+
+
+def test_a_rule_gets_new_coins_in_each_look():
+    coins = []
+
+    def rule(rows, context, state):
+        coins.append(context.rng.random())
+        return rows.mean(axis=0), None, state
+
+    medianrl.train(**PPO, aggregator=rule)
+    assert len(set(coins)) == len(coins) > 10
+
+
+class Misspelt:
+    def alter_rewards(self, rewards, play):
+        return rewards
+
+    def alter_observation(self, observations, play):
+        return observations
+
+
+class Short:
+    def alter_rewards(self, rewards):
+        return rewards
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"aggregator": lambda rows, f: rows[0]}, r"must take \(rows\) or \(rows, context, state\)"),
+        ({"pre_aggregation": lambda rows, f: rows}, r"must take \(rows\) or"),
+        ({"outgoing": lambda gradient, state: gradient}, r"\(gradient, sender, state\)"),
+        ({"optimizer": lambda gradient, context, state: gradient}, r"\(gradient, state\)"),
+        ({"attack": lambda honest, own, f: own}, r"must take \(view\)"),
+        ({"attack": Short}, r"must take \(rewards, play\)"),
+        ({"attack": Misspelt}, "did you mean 'alter_observations'"),
+        ({"aggregator": lambda rows: None}, "not None"),
+        ({"aggregator": "ideas.middle"}, "with a colon"),
+        ({"aggregator": "decbyzpg"}, "is an algorithm"),
+        ({"algorithm": "fltrust"}, "is an aggregator"),
+    ],
+)
+def test_usual_mistakes_are_named(options, message):
+    with pytest.raises(medianrl.InputError, match=message):
+        medianrl.train(**SMALL, byzantine=1, **options)
+
+
+@pytest.mark.slow
+def test_a_sweep_does_not_score_a_rule_that_only_gives_nan():
+    grid = {"aggregator": [lambda rows: rows[0] * np.nan, "mean"]}
+    broken, sound = medianrl.sweep(seeds=1, **SMALL, grid=grid).results()
+    assert (broken["status"], sound["status"]) == ("failed", "done")
+    assert "returned a NaN" in broken["cause"]

@@ -92,9 +92,10 @@ def test_each_run_equals_train_then_evaluate():
     assert (len(results), len(curves)) == (12, 36)
     for index, row in enumerate(results):
         given = {"byzantine": int(row["byzantine"]), "seed": int(row["seed"]), **own[row["method"]]}
-        run = medianrl.train(hidden=[], rounds=3, episodes=4, **given)
+        run = medianrl.train(hidden=[], rounds=3, episodes=4, evaluate_every=3, **given)
+        honest = run.metrics.get("honest_return", run.metrics["return"])
         assert (float(row["return"]), int(row["steps_done"])) == (run.evaluate(5).mean(), run.metrics["steps"][-1])
-        assert [float(point["return"]) for point in curves[3 * index : 3 * index + 3]] == run.metrics["return"].tolist()
+        assert [float(point["return"]) for point in curves[3 * index : 3 * index + 3]] == honest.tolist()
     assert medianrl.load_sweep("out").results() == found.results()
 
 
@@ -398,8 +399,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "file", [*ROOT.glob("examples/*.toml"), ROOT / "benchmarks/thousand.toml"], ids=lambda f: f.stem
+    "file", ["examples/methods.toml", "examples/rules-by-attacks.toml", "benchmarks/thousand.toml"]
 )
 def test_the_shipped_sweeps_run(file):
-    counts = medianrl.sweep(file, rounds=1, episodes=2, seeds=1, evaluation_episodes=1, workers=1).counts()
+    counts = medianrl.sweep(ROOT / file, rounds=1, episodes=2, seeds=1, evaluation_episodes=1, workers=1).counts()
     assert (counts["done"] > 10, counts["failed"], counts["pending"]) == (True, 0, 0)

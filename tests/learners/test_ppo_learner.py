@@ -19,6 +19,8 @@ SPACES = [Discrete(3), MultiDiscrete((2, 3), (0, 0), (2,), "int64"), Box((-1, -1
 class Fixed:
     """A sampler that gives one made-up segment, with a termination and a truncation in it."""
 
+    workers = 1
+
     def __init__(self, space, rng):
         seen, terminated = rng.normal(size=(1, STEPS + 1, 3)), np.arange(STEPS)[None] == 3
         ended, following = terminated | (np.arange(STEPS) == 7), seen[:, 1:].copy()

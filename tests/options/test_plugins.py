@@ -80,7 +80,7 @@ def logging_rule(name, value):
     [
         ({"aggregator": "mine:Missing"}, "aggregator: mine has nothing named 'Missing'"),
         ({"aggregator": "mine:Smooth(kep=1)"}, "unexpected keyword argument 'kep'"),
-        ({"aggregator": "mine:Inert"}, "needs a __call__ method"),
+        ({"aggregator": "mine:Inert"}, "needs a method named __call__"),
         ({"aggregator": "random:choice"}, "a module of Python's own"),
         ({"aggregator": "../mine:Smooth"}, "is no module's name"),
         ({"aggregator": lambda rows, context, state: (rows[0], None, {"a": object()})}, "its state must be a dict"),

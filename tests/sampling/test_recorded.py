@@ -73,7 +73,7 @@ def test_an_older_policys_steps_give_the_gradient_of_the_new_one():
     request = Request(1, new, model.no_scaling(), range(0), learner.offers(), steps=20_000, extras=extras)
 
     def direction(played):
-        replies, _ = learner(request, np.arange(1), {}, SimpleNamespace(play_segments=lambda *_: played))
+        replies, _ = learner(request, np.arange(1), {}, SimpleNamespace(play_segments=lambda *_: played, workers=1))
         return replies.reports[0]["gradient"][3:6] / np.linalg.norm(replies.reports[0]["gradient"][3:6])
 
     chances = np.exp(new[3:]) / np.exp(new[3:]).sum()

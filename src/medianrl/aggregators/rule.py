@@ -11,7 +11,7 @@ from medianrl.core.arrays import Floats, Ints, State
 from medianrl.core.errors import InputError, NotApplicable
 from medianrl.core.streams import generator
 from medianrl.options.parsing import Checked
-from medianrl.options.plugins import checked_reals, copy_state, declared, label, logged, required_arguments
+from medianrl.options.plugins import checked_reals, copy_state, declared, is_long_form, label, logged
 
 
 class Root(Protocol):
@@ -19,6 +19,9 @@ class Root(Protocol):
 
     @property
     def policy(self) -> Any: ...
+
+    @property
+    def look(self) -> int: ...
 
     def gradient(self, episodes: int) -> Floats: ...
 
@@ -58,7 +61,8 @@ class Context:
 
     @cached_property
     def rng(self) -> np.random.Generator:
-        return generator(self.seed, "aggregator", self.round)
+        look = self.root.look if self.root else 0
+        return generator(self.seed, f"aggregator {look}" if look else "aggregator", self.round)
 
     def log(self, name: str, value: float) -> None:
         """Write to a column of metrics.csv."""
@@ -105,7 +109,7 @@ class UserRule(Rule):
 
     @cached_property
     def _takes_context(self) -> bool:
-        return required_arguments(self.function) > 1
+        return is_long_form(f"aggregator {label(self.function)}", self.function, "rows", "rows, context, state")
 
     def most_liars(self, rows: int) -> int:
         return rows - 1 if declared(self.function, "withstands_majority") else super().most_liars(rows)

@@ -15,7 +15,7 @@ from medianrl.core.errors import InputError
 from medianrl.core.streams import generator
 from medianrl.engine.compiling import kernel
 from medianrl.options.parsing import Checked, Whole
-from medianrl.options.plugins import checked_reals, copy_state, label, required_arguments, with_state
+from medianrl.options.plugins import checked_reals, copy_state, is_long_form, label, with_state
 
 
 class Transformed(NamedTuple):
@@ -44,9 +44,13 @@ class UserStep(Step):
 
     function: Callable[..., Any]
 
+    @cached_property
+    def _takes_context(self) -> bool:
+        return is_long_form(f"pre_aggregation {label(self.function)}", self.function, "rows", "rows, context, state")
+
     def __call__(self, rows: Floats, context: Context, state: State) -> Transformed:
         owner = f"pre_aggregation {label(self.function)}"
-        if required_arguments(self.function) > 1:
+        if self._takes_context:
             made, state = with_state(owner, self.function(rows.copy(), context, copy_state(owner, state)), "rows")
         else:
             made = self.function(rows.copy())

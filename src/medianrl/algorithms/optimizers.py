@@ -13,7 +13,7 @@ from medianrl.core.errors import InputError
 from medianrl.engine.compiling import kernel, one_thread
 from medianrl.models.likelihood import divergence
 from medianrl.models.model import Model
-from medianrl.options.plugins import build_named, checked_reals, copy_state, label, required_arguments, with_state
+from medianrl.options.plugins import build_named, checked_reals, copy_state, is_long_form, label, with_state
 from medianrl.options.schema import OPTIMIZER_NAMES
 
 _KEPT, _DAMPING = 0.99, 0.01
@@ -57,7 +57,7 @@ OPTIMIZERS = {
 def _users(function: Callable[..., Any], gradient: Floats, state: State) -> tuple[Floats, State]:
     """`function(gradient) -> move`, or `function(gradient, state) -> (move, state)`."""
     owner, own = f"optimizer {label(function)}", state_of(state, "optimizer")
-    if required_arguments(function) > 1:
+    if is_long_form(owner, function, "gradient", "gradient, state"):
         move, own = with_state(owner, function(gradient.copy(), copy_state(owner, own)), "move")
     else:
         move = function(gradient.copy())

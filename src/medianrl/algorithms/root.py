@@ -48,6 +48,10 @@ class Root:
         self._player, self._request, self._segment, self.state, self._name = player, request, segment, state, name
         self._reports, self._others = dict[int, Report](), dict[str, Root]()
 
+    @property
+    def look(self) -> int:
+        return self._request.look
+
     def of_row(self, row: int) -> Root:
         """For one of several policies."""
         return self._other(f"{self._name} {row}", self._request.of_row(row))

@@ -13,13 +13,13 @@ from medianrl.algorithms.root import Root
 from medianrl.attacks import backdoor, basic, experience, searching, stealthy
 from medianrl.attacks.attack import Attack, View
 from medianrl.core.arrays import Floats, Ints, State, join_states, state_of
-from medianrl.core.errors import InputError
+from medianrl.core.errors import InputError, unknown_name
 from medianrl.core.messages import Replies, Report, Request, Tampering
 from medianrl.core.streams import generator, stream_key
 from medianrl.envs.task import Task
 from medianrl.learners.base import merge, split
 from medianrl.models.model import Model, Policy
-from medianrl.options.plugins import build_named, copy_state, label, required_arguments, with_state
+from medianrl.options.plugins import build_named, copy_state, is_long_form, label, with_state
 from medianrl.options.schema import EXPERIENCE_HOOKS, Options
 from medianrl.sampling.evaluation import open_sampler
 from medianrl.sampling.sampler import Sampler, SegmentJob
@@ -77,10 +77,18 @@ def on_reports(attack: Any) -> Callable[[View, State], Any]:
     """A user's is `function(view) -> rows`, or `function(view, state) -> (rows, state)`."""
     if not callable(attack):
         return Attack()
-    return attack if required_arguments(attack) > 1 else lambda view, state: (attack(view), state)
+    takes_state = is_long_form(f"attack {label(attack)}", attack, "view", "view, state")
+    return attack if takes_state else lambda view, state: (attack(view), state)
 
 
 def on_experience(attack: Any) -> Tampering | None:
+    for name in dir(attack):
+        if name in EXPERIENCE_HOOKS:
+            is_long_form(
+                f"attack {label(attack)}: {name}", getattr(attack, name), f"{name.removeprefix('alter_')}, play"
+            )
+        elif name.startswith("alter_"):
+            raise InputError(f"attack {label(attack)}: {unknown_name('method', name, EXPERIENCE_HOOKS)}")
     observe, act, reward = (getattr(attack, hook, None) for hook in EXPERIENCE_HOOKS)
     tampering = Tampering(observe, act, reward, getattr(attack, "takes_random_actions", False))
     return tampering if any(tampering) else None

@@ -100,7 +100,7 @@ def report(parser: Parser) -> Result:
         "scored": made.scored,
     }
     data |= {"ranking": made.comparison.ranking, "improvement": made.improvement}
-    lines = [*text_tables(made.matrices), f"a run's return is {made.scored}"]
+    lines = [*text_tables(made.matrices), f"a run's score is {made.scored}"]
     return data, "\n".join([*lines, f"open {made.page}; the figures, table.tex and summary.csv are beside it"])
 
 

@@ -75,7 +75,7 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, started: object) -> None:
         if not self.said:
             self.said = True
-            say("compiling for this machine; later runs start at once")
+            say("compiling for this machine; that is done once for each kind of run")
 
     def on_end(self, ended: object) -> None:
         pass

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numba
+from numba.core import event
 from numba.core.cpu import CPUContext
 from numba.extending import overload, register_jitable
 from threadpoolctl import ThreadpoolController
@@ -76,3 +77,11 @@ def one_thread() -> Iterator[None]:
     """Run BLAS on one thread, for reproducible bits. The limit is global, so callers take turns."""
     with _blas_lock, _controller().limit(limits=1, user_api="blas"):
         yield
+
+
+@contextmanager
+def compile_time() -> Iterator[list[float]]:
+    """Afterwards, the list holds the seconds that went into compiling kernels and loading them."""
+    seconds = list[float]()
+    with event.install_timer("numba:compiler_lock", seconds.append):
+        yield seconds

@@ -22,7 +22,7 @@ STATUSES = DONE, FAILED, NOT_APPLICABLE, PENDING, OUTDATED = "done", "failed", "
 # From the columns of metrics.csv to those of curves.csv, where `episodes` may be an axis.
 CURVE = {"round": "round", "episodes": "episodes_done", "steps": "steps_done", "return": "return"}
 _FIGURES = ("return", "return_std", "rounds_done", "episodes_done", "steps_done", "seconds", "dropped", "stopped")
-_MEASURES = {"return": "final return", "worst_agent": "worst agent's return", "area": "mean return in training"}
+_MEASURES = {"return": "final return", "worst_agent": "worst agent's return", "area": "area under the curve"}
 _STATISTICS = ("iqm", "low", "high", "worst_seed", "failed_share", "failed_below")
 SCORES = (*_STATISTICS, "finished", "crashed", "pending", "outdated")
 RESERVED_COLUMNS = ("status", *_FIGURES, "cause", "round", *SCORES)

@@ -99,7 +99,9 @@ def main_table(sweep: Sweep, matrices: Sequence[Matrix], comparison: Comparison)
     if any(chances):
         entries = [_Entry(f"{each.probability:.2f}", each.interval()) if each else _Entry("") for each in chances]
         columns.append(("improvement", entries))
-        caption += f" Improvement is the probability that a run ends above one of {comparison.against}, over all cells."
+        caption += (
+            f" Improvement is the probability that a run scores above one of {comparison.against}, over all cells."
+        )
     return _HEAD + _table(caption, _label(sweep), rules, columns)
 
 

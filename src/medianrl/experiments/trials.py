@@ -11,11 +11,13 @@ import cloudpickle
 from medianrl.aggregators.rules import Mean, build_rule
 from medianrl.aggregators.steps import Composed
 from medianrl.algorithms.base import NO_STEP
+from medianrl.algorithms.defence import rule_name
 from medianrl.attacks.adversary import find_attack
 from medianrl.core import machine
 from medianrl.core.errors import NotApplicable, cause
 from medianrl.core.pool import Pool
 from medianrl.core.worker import IN_POOL, ProcessWorker
+from medianrl.engine.compiling import compile_time
 from medianrl.envs.tabular import TabularTask
 from medianrl.experiments.results import CURVE, DONE, FAILED, Outcome
 from medianrl.options.commands import Sweeping
@@ -25,6 +27,7 @@ from medianrl.training.evaluator import scored
 from medianrl.training.loop import start_plan
 from medianrl.training.plan import idle_options, make_plan
 from medianrl.training.run import Run
+from medianrl.training.summary import gave_nan
 from medianrl.transport.portable import FileCache, PortableOptions, portable_options
 from medianrl.transport.ray import RayPool
 
@@ -91,9 +94,12 @@ def run_trial(trial: Trial) -> Outcome:
     try:
         with make_plan(trial.portable.restore()) as plan:
             first = plan.evaluator.point(plan.policy, ())
-            run = start_plan(plan)
+            with compile_time() as compiling:
+                run = start_plan(plan)
             if run.stopped == "interrupted":
                 return Outcome(FAILED, cause="KeyboardInterrupt")
+            if len(undefined := gave_nan(run.metrics, run.options)) and undefined.all():
+                return Outcome(FAILED, cause=f"{rule_name(run.options)} returned a NaN in every round")
             returns = plan.evaluator.returns(run.policy, run.peers, trial.evaluation_episodes)
         own = {name: value for metric in trial.metrics for name, value in _measured(metric, run).items()}
     except Exception as error:
@@ -111,7 +117,7 @@ def run_trial(trial: Trial) -> Outcome:
         "episodes_done": last.get("episodes", 0),
         "steps_done": last.get("steps", 0),
         "bytes_sent": last.get("bytes_sent", 0),
-        "seconds": round(last.get("seconds", 0.0), 4),
+        "seconds": round(max(last.get("seconds", 0.0) - sum(compiling), 0), 4),
         "dropped": sum(run.dropped.values()),
         "stopped": run.stopped,
         "logged": {name: known[-1].item() for name, each in columns.items() if len(known := each[each == each])} | own,

@@ -13,7 +13,7 @@ from medianrl.core.messages import Replies, Request
 from medianrl.core.streams import generator
 from medianrl.learners.base import Learner, Wrapper, merge
 from medianrl.options.parsing import Checked, Real
-from medianrl.options.plugins import build_named, checked_reals, copy_state, label, required_arguments, with_state
+from medianrl.options.plugins import build_named, checked_reals, copy_state, is_long_form, label, with_state
 from medianrl.sampling.sampler import Sampler
 
 
@@ -76,7 +76,7 @@ class Outgoing(Wrapper):
         super().__init__(learner)
         function: Callable[..., Any] = build_named("outgoing", given, OUTGOING)
         self._function, self._owner = function, f"outgoing {label(given)}"
-        self._takes_state = required_arguments(function) > 1
+        self._takes_state = is_long_form(self._owner, function, "gradient", "gradient, sender, state")
 
     def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
         replies, learnt = self.learner(request, agents, without_owner(state, "outgoing"), sampler)

@@ -63,7 +63,7 @@ class PPOLearner(Learner):
         scaling = np.hstack([request.scaling, self.critic.no_scaling()[:, self.model.observations.size :]])
         critic = Policy(self.critic, request.extras["critic"], scaling)
         groups = -(-state["rewards"].size // STEPS_AT_ONCE)
-        is_worth_a_thread = sampler.workers > 1 and state["rewards"].size >= _THREADED * self.options.minibatches
+        is_worth_a_thread = state["rewards"].size >= _THREADED * self.options.minibatches and sampler.workers > 1
         with _beside(is_worth_a_thread) as begin:
             look = partial(self._look, request, policy, critic, begin)
             if min(groups, len(agents)) == 1:

@@ -85,6 +85,8 @@ def find_named(option: str, given: Any, known: Collection[str]) -> tuple[Any, di
     name, bracket, rest = given.partition("(")
     name = name.strip()
     if name not in known and ":" not in name:
+        if "." in name:
+            raise InputError(f"{option}: write your own code as module:name, with a colon, not {name!r}")
         raise InputError(f"{option}: {unknown_name('name', name, known)}")
     keywords = parameters_in(option, name, bracket + rest)
     return name if name in known else import_named(option, name), keywords
@@ -115,7 +117,7 @@ def build_named[Piece: Checked](
         raise InputError(f"{option} {label(found)}: {error}") from None
     piece = found(**keywords) if is_class else partial(found, **keywords)
     if not (callable(piece) or any(hasattr(piece, hook) for hook in hooks)):
-        raise InputError(f"{option} {label(found)}: the class needs a __call__ method")
+        raise InputError(f"{option} {label(found)}: the class needs a method named {' or '.join(['__call__', *hooks])}")
     return piece
 
 
@@ -129,7 +131,8 @@ def checked_reals(owner: str, given: Any, shape: tuple[int, ...]) -> Floats:
     array = np.asarray(given)
     if array.shape != shape or array.dtype.kind not in "biuf":
         count = " x ".join(map(str, shape))
-        raise InputError(f"{owner}: must return {count} real numbers, not {array.dtype} of shape {array.shape}")
+        found = "None" if given is None else f"{array.dtype} of shape {array.shape}"
+        raise InputError(f"{owner}: must return {count} real numbers, not {found}")
     return array.astype(np.float64)
 
 
@@ -177,6 +180,19 @@ def required_arguments(function: Callable[..., Any]) -> int:
     except ValueError:
         return 1
     return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+
+
+def is_long_form(owner: str, function: Callable[..., Any], *forms: str) -> bool:
+    """Each form is a list of arguments, such as "rows, context, state". A function that takes none is refused."""
+    is_long = required_arguments(function) > 1
+    form = forms[-1] if is_long else forms[0]
+    try:
+        inspect.signature(function).bind(*form.split(","))
+    except TypeError:
+        raise InputError(f"{owner}: must take {' or '.join(f'({each})' for each in forms)}") from None
+    except ValueError:  # it has no signature
+        pass
+    return is_long
 
 
 def copy_state(owner: str, state: Any) -> State:

@@ -214,7 +214,9 @@ class Options(Checked):
         piece = _name_or_callable(given)
         known = {"algorithm": ALGORITHM_NAMES, "optimizer": OPTIMIZER_NAMES}.get(info.field_name or "")
         if known and isinstance(piece, str) and piece not in known and ":" not in piece:
-            raise InputError(unknown_name("name", piece, known))
+            raise InputError(unknown_name("name", piece, known) + "; fltrust is an aggregator" * (piece == "fltrust"))
+        if info.field_name == "aggregator" and isinstance(piece, str) and piece in ALGORITHM_NAMES:
+            raise InputError(f"{piece} is an algorithm, so give it as that option")
         return piece
 
     @field_validator("pre_aggregation")

@@ -19,6 +19,7 @@ from medianrl.core import machine
 from medianrl.core.errors import InputError
 from medianrl.core.signals import exit_on_sigterm, uninterrupted
 from medianrl.core.spaces import Box
+from medianrl.core.worker import IN_POOL
 from medianrl.envs.task import Task
 from medianrl.models.ensemble import single_network
 from medianrl.models.model import Policy
@@ -225,7 +226,8 @@ def _run(
                 break
     except (KeyboardInterrupt, SystemExit) as interrupt:
         stopped = "interrupted"
-        _log.warning("interrupted; keeping the first %d rounds", progress.rounds_done)
+        if IN_POOL not in os.environ:  # a sweep keeps only whole runs
+            _log.warning("interrupted; keeping the first %d rounds", progress.rounds_done)
         if isinstance(interrupt, SystemExit):
             raise
     finally:  # whatever ended it, what was learnt is kept

@@ -72,6 +72,11 @@ def held_back(metrics: Mapping[str, Any], options: Options) -> Any:
     return (metrics["reports"] < (options.quorum or 0)) | outvoted
 
 
+def gave_nan(metrics: Mapping[str, Any], options: Options) -> Any:
+    """For each round, whether the rule had enough reports and returned a NaN."""
+    return np.isnan(metrics["gradient_norm"]) & ~held_back(metrics, options) if metrics else np.zeros(0, bool)
+
+
 _MOST_CAUSES, _FAILED_ROUNDS = 10, 3
 
 
@@ -135,7 +140,9 @@ def summarise(run: Run) -> tuple[dict[str, Any], str]:
     if "recalled" in metrics and skipped > below:
         lines.append(f"no step in {skipped - below} rounds, until enough of the fleet had been heard")
     elif skipped > below + bool(measuring) and "guaranteed_gain" not in last:
-        cause = "the aggregate or the step overflowed"
+        cause = "the aggregate or the step was not finite"
+        if gave_nan(metrics, run.options).any():
+            cause = f"{rule_name(run.options)} returned a NaN"
         if (run.agents.weight == 0).all(axis=1).any():
             cause = "the rule kept no report; fedpg-filter needs a larger sigma for this task"
         lines.append(f"no step in {skipped - below} rounds: {cause}")

@@ -98,7 +98,9 @@ def checked_agent(file: Path, server: Path) -> str:
     """The fingerprint of an agent's certificate, if the server's TLS will take it."""
     chain = read_certificates(file)
     if not _may(chain[0], "agent"):
-        raise InputError(f"enrol: {file} is the certificate of {name_of(chain[0])}, and is not for clients")
+        raise InputError(
+            f"enrol: {file} is the certificate of {name_of(chain[0])}, which is not for clients or is an authority's"
+        )
     if not _leads_to(chain, read_certificates(server / AUTHORITY)):
         raise InputError(
             f"enrol: {file} is not from an authority in {server / AUTHORITY}; put any intermediate ones after it"
