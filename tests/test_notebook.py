@@ -15,6 +15,7 @@ def test_the_tour_runs_and_draws_its_pictures(tmp_path, monkeypatch):
 
     for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # importing EnvPool sets it
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 5
