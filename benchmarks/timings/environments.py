@@ -4,6 +4,7 @@ import time
 import warnings
 
 import gymnasium
+import mujoco
 import numpy as np
 from timings.measuring import cores, own_two_core_ratio, row, table
 
@@ -55,8 +56,9 @@ def turn(name, steps):
 
 
 def run(arguments):
+    mujoco.set_mju_user_warning(lambda message: None)  # one for each instance, about Gymnasium's own model
     columns = "one core", "of a bare loop", "times Stable-Baselines3", "two cores", "the machine's own", "EnvPool"
     table("The default on Gymnasium: steps a second, and ratios", "environment", *columns)
-    for name, steps in {"HalfCheetah-v5": 250_000, "LunarLander-v3": 150_000, "Hopper-v5": 250_000}.items():
+    for name, steps in {"HalfCheetah-v5": 250_000, "LunarLander-v3": 150_000}.items():
         bare, sb3, one, two, pooled = np.median([turn(name, steps) for _ in range(3)], axis=0)
         row(name, one, f"{one / bare:.0%}", one / sb3, two / one, own_two_core_ratio(), pooled / one)

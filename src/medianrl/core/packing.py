@@ -12,7 +12,7 @@ _DOUBLES, _SINGLES, _SIGNS = range(3)
 
 
 def pack(vector: Floats) -> bytes:
-    (places,) = np.nonzero(vector)
+    (places,) = np.nonzero(is_sent := vector != 0)
     values, kind = vector[places], _DOUBLES
     with np.errstate(over="ignore"):
         if len(values) and (abs(values) == abs(values[0])).all():
@@ -20,7 +20,7 @@ def pack(vector: Floats) -> bytes:
         elif (values.astype("<f4") == values).all():
             kind = _SINGLES
     forms = [
-        (_BITMAP, np.packbits(vector != 0).tobytes() + _encode(values, kind)),
+        (_BITMAP, np.packbits(is_sent).tobytes() + _encode(values, kind)),
         (_INDICES, np.r_[len(places), places].astype("<u4").tobytes() + _encode(values, kind)),
     ]
     if kind != _SIGNS or len(values) == len(vector):

@@ -43,7 +43,7 @@ def improvement(pairs: Sequence[tuple[Floats, Floats]]) -> Improvement:
         orders = np.random.default_rng(index).integers(_RESAMPLES, size=(2, _RESAMPLES))
         resampled += ((_draws(len(ours))[orders[0]] @ wins) * _draws(len(theirs))[orders[1]]).sum(axis=1)
     is_known = all(min(len(ours), len(theirs)) > 1 for ours, theirs in pairs)
-    low, high = np.percentile(resampled, [2.5, 97.5]) if is_known else (np.nan, np.nan)
+    low, high = np.percentile(resampled, [2.5, 97.5]).clip(0, 1) if is_known else (np.nan, np.nan)
     return Improvement(float(chance), float(low), float(high))
 
 

@@ -42,7 +42,8 @@ class Compression(Checked):
         whole = gradient + state.get("error", 0.0)
         with np.errstate(all="ignore"):  # the server drops a report that is not finite
             sent = self.compress(whole)
-            return sent, {"error": np.nan_to_num(whole - sent, posinf=0, neginf=0)} if self.feedback else {}
+            error = whole - sent
+        return sent, {"error": np.where(np.isfinite(error), error, 0)} if self.feedback else {}
 
 
 class TopK(Compression):
