@@ -7,7 +7,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/product
 	$(BIN)/medianrl reproduce --env CartPole-v1 --seeds 3
 
+# The tests start hundreds of processes, which would each compile the source again where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses logical --dist loadgroup
 
 quick: .venv/dev

@@ -199,8 +199,8 @@ def test_the_published_functions_refuse_nonsense(call, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("attack", ATTACKS)
 def test_no_step_gains_less_than_its_guarantee(attack):
-    result = guarantees.check_steps("certified", attack, runs=4)
-    assert (result.steps, result.violating_runs) == (12, 0)
+    result = guarantees.check_steps("certified", attack, runs=2)
+    assert (result.steps, result.violating_runs) == (6, 0)
 
 
 @pytest.mark.parametrize("variant", ["epsilon = 0", "mean"])

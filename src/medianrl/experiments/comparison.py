@@ -44,7 +44,7 @@ def improvement(pairs: Sequence[tuple[Floats, Floats]]) -> Improvement:
         resampled += ((_draws(len(ours))[orders[0]] @ wins) * _draws(len(theirs))[orders[1]]).sum(axis=1)
     is_known = all(min(len(ours), len(theirs)) > 1 for ours, theirs in pairs)
     low, high = np.percentile(resampled, [2.5, 97.5]).clip(0, 1) if is_known else (np.nan, np.nan)
-    return Improvement(float(chance), float(low), float(high))
+    return Improvement(min(float(chance), 1.0), float(low), float(high))
 
 
 @lru_cache(maxsize=4)
