@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# One more than the cores, since some tests mostly wait for a server.
+TESTERS = $(shell $(BIN)/python -c "import os; print(os.process_cpu_count() + 1)")
 
 .PHONY: demo test quick lint bench
 
@@ -10,7 +12,7 @@ demo: .venv/product
 # The tests start hundreds of processes, which would each compile the source again where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest --numprocesses logical --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses $(TESTERS) --dist loadgroup
 
 quick: .venv/dev
 	$(BIN)/python -m pytest --numprocesses logical -m "not slow"

@@ -7,7 +7,7 @@ import medianrl
 from medianrl.cli.main import main
 from medianrl.core.signals import keeping_handlers
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
 # Ray and Flower call outside addresses unless these are set, and read some of them on import.

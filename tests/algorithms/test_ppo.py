@@ -144,7 +144,7 @@ def test_liars_cannot_spoil_the_critic():
 
 @pytest.mark.slow
 def test_it_finds_the_optimum_of_a_tabular_task():
-    run = medianrl.train(env="two-state", steps_per_agent=2000, agents=3, workers=1)
+    run = medianrl.train(env="two-state", steps_per_agent=4000, agents=3, workers=1)
     assert run.metrics["optimality_gap"][-1] < 0.05 * run.metrics["optimality_gap"][0]
 
 

@@ -38,6 +38,7 @@ LEARNERS = {
 # Its actors take seconds to start, and these ship nothing that the other rows do not.
 NOTHING_NEW_FOR_RAY = ("plain", "segments", "masks", "a budget of steps", "memory", "anchored corrections")
 NOTHING_NEW_FOR_RAY += ("recursive corrections", "Hessian-vector products", "savings on segments", "a root gradient")
+NOTHING_NEW_FOR_RAY += ("several looks", "no server")
 RAY = [
     pytest.mark.slow,
     pytest.mark.xdist_group("ray"),
