@@ -54,20 +54,26 @@ OPTIMIZERS = {
 }
 
 
-def _users(function: Callable[..., Any], gradient: Floats, state: State) -> tuple[Floats, State]:
+def _users(function: Callable[..., Any]) -> Optimizer:
     """`function(gradient) -> move`, or `function(gradient, state) -> (move, state)`."""
-    owner, own = f"optimizer {label(function)}", state_of(state, "optimizer")
-    if is_long_form(owner, function, "gradient", "gradient, state"):
-        move, own = with_state(owner, function(gradient.copy(), copy_state(owner, own)), "move")
-    else:
-        move = function(gradient.copy())
-    return checked_reals(owner, move, gradient.shape), join_states({"optimizer": own})
+    owner = f"optimizer {label(function)}"
+    takes_state = is_long_form(owner, function, "gradient", "gradient, state")
+
+    def direction(gradient: Floats, state: State) -> tuple[Floats, State]:
+        own = state_of(state, "optimizer")
+        if takes_state:
+            move, own = with_state(owner, function(gradient.copy(), copy_state(owner, own)), "move")
+        else:
+            move = function(gradient.copy())
+        return checked_reals(owner, move, gradient.shape), join_states({"optimizer": own})
+
+    return Optimizer(lambda size: {}, direction)
 
 
 def choose_optimizer(name: Any, *models: Model) -> Optimizer:
     """For the parameters of the `models`, laid end to end."""
     if name not in OPTIMIZER_NAMES:
-        return Optimizer(lambda size: {}, partial(_users, build_named("optimizer", name, {})))
+        return _users(build_named("optimizer", name, {}))
     if name in OPTIMIZERS:
         return OPTIMIZERS[name]
     blocks = tuple(block for model in models for block in model.blocks)
