@@ -61,7 +61,10 @@ def test_devices_learn_at_their_own_pace_and_outlive_everything(rig):
         assert (devices[0].act([0.3]), devices[0].version) == (0, None)
         control(until=(server := serving(25)).done)
         run = server.result()
-        assert run.metrics["return"][-3:].mean() > run.metrics["return"][:3].mean() / 4
+        # Timing decides which steps are learnt from, so the bounds are wide. Doing nothing has an error of 0.37.
+        readings = np.linspace(-1, 1, 21)[:, None]
+        assert np.square([run.policy.act(own, greedy=True) - own for own in readings]).mean() < 0.15
+        assert run.metrics["return"][-5:].mean() > run.metrics["return"][:3].mean() / 2
         np.testing.assert_allclose(run.agents.info["error"][-1], -run.agents.returns[-1] / 32, rtol=1e-4)
         assert (run.agents.dropped[-15:, 2] == "").mean() > 0.3
         assert not run.agents.suspects().keys() - {2}
