@@ -188,7 +188,7 @@ class SpoiltGrid(HttpGrid):
             yield str(node)
 
     def list(self, request):
-        trees = [get_object_tree(self.replies[name]) for name in request.message_ids]
+        trees = [get_object_tree(self.replies[name]) for name in request.reply_to_message_ids.vals]
         heads = [SimpleNamespace(metadata=SimpleNamespace(message_id=tree.object_id)) for tree in trees]
         return SimpleNamespace(messages_list=heads, message_object_trees=trees)
 

@@ -180,16 +180,21 @@ def test_a_node_with_another_version_is_refused(cluster, monkeypatch):
     assert not ray.is_initialized()
 
 
-def test_a_run_survives_a_worker_and_a_node_within_the_callers_connection(cluster, caplog):
+def test_a_run_survives_a_worker_and_a_node_within_the_callers_connection(cluster, caplog, monkeypatch):
+    pools, resize = set(), ray_pool.RayPool.resize
+    monkeypatch.setattr(ray_pool.RayPool, "resize", lambda pool: pools.add(pool) or resize(pool))
+
     def workers_of(node):
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
         return [child for child in raylet.children() if "ray::RayResponder" in child.cmdline()[0]]
 
     def strike(result):
+        if result.round in (3, 20):  # a run goes ahead with the first worker that is up
+            tools.wait_until(lambda: sum(worker.is_up for pool in pools for worker in pool.workers) == 2)
         if result.round == 3:
             (worker,) = workers_of(cluster.head_node)
             worker.kill()
-        if result.round == 6:
+        if result.round == 20:
             assert workers_of(cluster.second)
             cluster.remove_node(cluster.second, allow_graceful=False)
 
