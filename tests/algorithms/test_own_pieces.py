@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import medianrl
+from medianrl import plugins
 from medianrl.aggregators.fltrust import FLTrust
 from medianrl.aggregators.rule import Context
 from medianrl.envs.tabular import MDPS
@@ -35,6 +36,37 @@ def test_an_algorithm_and_its_learner_take_their_own_options():
     options = SMALL | {"optimizer": "sgd", "aggregator": "mean", "episodes": 130, "horizon": 30}
     run = medianrl.train(algorithm=partial(Scaled, gain=2, factor=4), step_size=2**-10, **options)
     assert_array_equal(run.params, medianrl.train(step_size=2**-7, **options).params)
+
+
+def following(base, follow):
+    return type("Mine", (base,), {"follow": follow})
+
+
+def test_a_subclass_of_ppo_is_followed():
+    backwards = following(plugins.PPO, lambda self, state, aggregate: self.step(state, -aggregate.vector))
+    options = PPO | {"optimizer": "sgd", "aggregator": "mean"}
+    run, expected = (
+        medianrl.train(**options | {"algorithm": backwards}),
+        medianrl.train(**options | {"optimizer": np.negative}),
+    )
+    assert_array_equal(run.params, expected.params)
+
+
+@pytest.mark.parametrize(("base", "options"), [(FedReinforce, SMALL), (plugins.PPO, PPO)])
+@pytest.mark.parametrize(
+    ("follow", "message"),
+    [
+        (lambda self, state, aggregate: None, r"must return \(state, step size\)"),
+        (lambda self, state, aggregate: state, "must return"),
+        (lambda self, state, aggregate: (state.params, 0.1), "must return"),
+        (lambda self, state, aggregate: (state._replace(params=state.params[1:]), 0.1), "numbers in state.params"),
+        (lambda self, state, aggregate: self.step(state, aggregate.vector[1:]), "step needs a gradient of shape"),
+        (lambda self, state, aggregate: self.step(state, 1.0), "step needs a gradient of shape"),
+    ],
+)
+def test_a_wrong_follow_is_named(base, options, follow, message):
+    with pytest.raises(medianrl.InputError, match=message):
+        medianrl.train(**options | {"algorithm": following(base, follow)})
 
 
 def test_a_stored_run_imports_its_algorithm_only_to_go_on(cli, tmp_path):

@@ -14,6 +14,7 @@ from medianrl.experiments.benchmark import benchmark_design
 from medianrl.experiments.charts import line_style, marker_outline
 from medianrl.experiments.comparison import improvement
 from medianrl.experiments.labels import for_figure, for_latex, for_page
+from medianrl.experiments.statistics import score_cells
 
 SMALL = {"hidden": [], "episodes": 4, "horizon": 60, "rounds": 10, "workers": 1}
 MATHS = r"$\beta_1 = 10^{-2}$"
@@ -22,6 +23,10 @@ MATHS = r"$\beta_1 = 10^{-2}$"
 def claiming(view, claim):
     view.log("attacked", view.round)
     return [{"gradient": row, **({} if claim is None else {"mean_return": claim})} for row in view.own]
+
+
+def fragile(run):
+    return 1 / run.options.seed
 
 
 def size(run):
@@ -34,7 +39,14 @@ def swept(tmp_path_factory):
     methods = [{"label": "default"}, {"label": f"slow, {MATHS}", "step_size": 1e-4, "aggregator": "mean"}]
     methods.append({"label": "early", "algorithm": "ppo", "segment": 64, "epochs": 1, "target_return": 30})
     sites = [{"gravity": gravity} for gravity in (9, 30, 9, 1e4, 1e4)]
-    options = SMALL | {"agents": 5, "byzantine": 2, "agent_env_args": sites, "seeds": 3, "level": 30, "metrics": size}
+    options = SMALL | {
+        "agents": 5,
+        "byzantine": 2,
+        "agent_env_args": sites,
+        "seeds": 3,
+        "level": 30,
+        "metrics": [fragile, size],
+    }
     out = tmp_path_factory.mktemp("swept")
     return medianrl.sweep(**options, grid={"attack": claims, "method": methods}, keep_policies=True, out=out)
 
@@ -101,6 +113,24 @@ def test_only_safe_maths_is_typeset(text):
 
 def test_curves_differ_without_their_colours():
     assert len({(line_style(index)[1], marker_outline(index)) for index in range(40)}) == 40
+
+
+def test_a_metric_that_raises_costs_only_its_own_value(swept, tmp_path):
+    for row in medianrl.load_sweep(swept.folder).results():
+        assert (row["status"], row["size"] > 0, row["fragile"]) == ("done", True, [None, 1, 0.5][row["seed"]])
+        assert ("the metric fragile failed: ZeroDivisionError" in row["cause"]) == (row["seed"] == 0)
+    with pytest.raises(medianrl.InputError, match="seed = 0 has no fragile"):
+        medianrl.report(swept, score="fragile", out=tmp_path)
+
+
+def test_a_metric_can_be_the_score(swept):
+    scores = score_cells(swept.scored_by("size"), None)
+    sizes = np.reshape([row["size"] for row in swept.results()], (-1, 3)).mean(axis=1)
+    np.testing.assert_allclose([score.iqm for score in scores], sizes)
+    assert scores[0].failed_below == pytest.approx((sizes.min() + sizes.max()) / 2, rel=0.01)
+    assert {score.iqm for score in score_cells(swept.scored_by("run_return"), None)} == {1}
+    with pytest.raises(medianrl.InputError, match="did you mean 'size'"):
+        swept.scored_by("sise")
 
 
 @pytest.mark.slow

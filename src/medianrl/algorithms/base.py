@@ -46,6 +46,11 @@ class ServerState(NamedTuple):
         """The share of the step size that the guard allows."""
         return float(self.guard.get("pace", 1.0))
 
+    def share_of(self, options: Options) -> float:
+        """How much of the run lies behind."""
+        rounds = math.inf if options.forever else options.rounds
+        return max((self.round - 1) / rounds, self.steps / (options.steps_per_agent or math.inf))
+
 
 class Update(NamedTuple):
     """The result of one look at the agents' reports."""

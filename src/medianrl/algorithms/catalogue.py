@@ -1,7 +1,6 @@
 """The algorithms that a run can name, and the user's own."""
 
 import inspect
-from functools import partial
 from typing import Any, ClassVar, get_origin
 
 from pydantic import create_model
@@ -61,8 +60,6 @@ def find_algorithm(given: Any) -> type[Algorithm]:
     if is_built_in(given):
         return ALGORITHMS[given]
     kind, keywords = find_named("algorithm", given, {})
-    if isinstance(kind, partial):
-        keywords, kind = kind.keywords | keywords, kind.func
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise InputError(f"algorithm: {label(given)} must be a subclass of one in medianrl.plugins")
     if missing := sorted(kind.__abstractmethods__):

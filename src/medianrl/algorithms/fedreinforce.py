@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,12 +14,14 @@ from medianrl.algorithms.defence import Admitted, build_defence, middle
 from medianrl.algorithms.optimizers import SCHEDULES, choose_optimizer, draw_probes, share_within
 from medianrl.algorithms.scaling import add_round, scaling_from
 from medianrl.core.arrays import Floats, State
+from medianrl.core.errors import InputError
 from medianrl.core.messages import Fields, Request
 from medianrl.core.streams import generator
 from medianrl.envs.task import Task
 from medianrl.learners.base import Learner
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Model
+from medianrl.options.plugins import label
 from medianrl.options.schema import MOST_ROUNDS, Options
 
 EPISODIC = ("episodes", "estimator", "baseline", "momentum", "critic", "critic_steps")
@@ -116,8 +119,8 @@ class FedReinforce(Algorithm):
         return self.options.episodes * self.options.local_steps
 
     def done(self, state: ServerState) -> float:
-        """The share of the run that lies behind."""
-        return max((state.round - 1) / self.options.rounds, state.steps / (self.options.steps_per_agent or math.inf))
+        """The share of the schedule that lies behind."""
+        return state.share_of(self.options)
 
     def update(self, state: ServerState, reports: Admitted) -> Update:
         """The step size is 0 below quorum, if stand-ins outvote the reports, and if the step would overflow."""
@@ -133,7 +136,7 @@ class FedReinforce(Algorithm):
         with np.errstate(all="ignore"):
             figures["gradient_norm"] = math.sqrt(np.square(aggregate.vector).sum())
             if not (only_measures or outvoted):
-                state, figures["step_size"] = self.follow(state, aggregate)
+                state, figures["step_size"] = self.followed(state, aggregate)
         figures["converged"] = int(aggregate.converged)
         return Update(
             self.rescaled(state._replace(round=state.round + 1, rule=aggregate.state)), figures, aggregate, logged
@@ -147,9 +150,24 @@ class FedReinforce(Algorithm):
         """The state after the round's steps, and their size."""
         return self.step(state, aggregate.vector)
 
+    def followed(self, state: ServerState, aggregate: Aggregate) -> tuple[ServerState, float]:
+        """`follow`, which may be the user's, with its result checked."""
+        match self.follow(state, aggregate):
+            case ServerState(params=np.ndarray(shape=state.params.shape)) as following, Real() as size:
+                return following, float(size)
+        raise InputError(
+            f"algorithm {label(type(self))}: follow must return (state, step size), as step does,"
+            f" with {len(state.params)} numbers in state.params"
+        )
+
     def step(self, state: ServerState, gradient: Floats) -> tuple[ServerState, float]:
         """One step of the optimiser, and its size."""
-        return self.moved(state, *self.optimizer.direction(gradient, state.memory))
+        return self.moved(state, *self.direction(state, gradient))
+
+    def direction(self, state: ServerState, gradient: Floats) -> tuple[Floats, State]:
+        if (shape := np.shape(gradient)) != (needed := self.fields["gradient"]):
+            raise InputError(f"algorithm {label(type(self))}: step needs a gradient of shape {needed}, not {shape}")
+        return self.optimizer.direction(np.asarray(gradient, np.float64), state.memory)
 
     def decay(self, state: ServerState) -> float:
         return 1.0 if self.options.forever else SCHEDULES[self.options.schedule](min(self.done(state), 1))

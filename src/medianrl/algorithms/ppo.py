@@ -151,7 +151,7 @@ class PPO(FedReinforce):
             if is_first:  # this gradient is for inputs and values of unknown scale
                 state = self.rescaled(state)
             elif aggregate.vector.any() or "stand_ins" not in logged:
-                state, figures["step_size"] = self.step(state, aggregate.vector)
+                state, figures["step_size"] = self.followed(state, aggregate)
         episodes = int(np.clip(middle(reports.values["episodes"]), 0, state.steps))
         figures |= {"converged": int(aggregate.converged), "episodes": episodes}
         figures["divergence"] = float(middle(reports.values["divergence"]))
@@ -166,7 +166,7 @@ class PPO(FedReinforce):
         return self.rescaled(following._replace(params=params, memory=following.memory | {"calm": np.array(calm)}))
 
     def step(self, state: ServerState, gradient: Floats) -> tuple[ServerState, float]:
-        move, memory = self.optimizer.direction(gradient, state.memory)
+        move, memory = self.direction(state, gradient)
         policy, critic = np.split(move, [self.model.size])
         critic = state.memory["critic"] + _STEP_SIZE * self.decay(state) * self.options.local_steps * critic
         return self.moved(state, self._trust(state) * self._pace * policy, memory | {"critic": critic})

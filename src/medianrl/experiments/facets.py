@@ -64,7 +64,7 @@ class Matrix:
     def span(self) -> tuple[float, float]:
         """The colour scale's range: from the first round's returns to the best, so that equal results look equal."""
         values = [score.iqm for score in self.scores() if score.iqm is not None]
-        firsts = [run.first_return for score in self.scores() for run in score.runs[:1]]
+        firsts = [run.first_score for score in self.scores() for run in score.runs[:1]]
         low, high = min([*values, *(first for first in firsts if first == first)], default=0), max(values, default=0)
         return low, high if high > low else low + 1
 

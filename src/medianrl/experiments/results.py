@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from medianrl.core.arrays import Floats
-from medianrl.core.errors import InputError
+from medianrl.core.errors import InputError, unknown_name
 from medianrl.models.model import Policy
 from medianrl.storage.history import Columns
 from medianrl.storage.policy_file import load_policy
@@ -47,6 +47,11 @@ class Outcome:
     @property
     def first_return(self) -> float:
         return float(self.figures.get("first_return", self.curve["return"][0] if self.curve else math.nan))
+
+    @property
+    def first_score(self) -> float:
+        """What the score is compared with. A metric of the user's is not known for the first policy."""
+        return float(self.figures.get("first_score", self.first_return))
 
     @property
     def is_evaluated(self) -> bool:
@@ -140,22 +145,37 @@ class Sweep(Manifest):
 
     @property
     def measure(self) -> str:
-        return _MEASURES[self.score]
+        return _MEASURES.get(self.score, self.score)
+
+    @property
+    def baseline(self) -> str:
+        return "the first policy" if self.score in _MEASURES else "the worst cell"
 
     @property
     def scored(self) -> str:
+        if self.score not in _MEASURES:
+            return "what your own code measured or logged"
         if self.score == "area":
             return "the mean height of its learning curve, over the steps"
         worst = "the worst honest agent's environment"
         return super().scored if self.score == "return" else f"{super().scored.rpartition(' in ')[0]} in {worst}"
 
     def scored_by(self, score: str) -> Sweep:
+        if score == "return":
+            return self
+        own = {column: name for name, column in self._result_columns()[1].items()}
+        if score not in _MEASURES and score not in own:
+            raise InputError(f"score: {unknown_name('column', score, [*_MEASURES, *own])}")
         outcomes = dict(self.outcomes)
-        for run, outcome in self.outcomes.items():
-            if outcome.status == DONE and score != "return":
-                if (value := outcome.area() if score == "area" else outcome.figures.get(score)) is None:
-                    raise InputError(f"score: some runs of this sweep have no {score}")
-                outcomes[run] = replace(outcome, figures=outcome.figures | {"return": value})
+        for cell, seed, outcome in self.runs():
+            if outcome.figures:
+                value = outcome.area() if score == "area" else outcome.figures.get(score)
+                value = outcome.figures.get("logged", {}).get(own[score]) if score in own else value
+                if value is None or not math.isfinite(value):
+                    raise InputError(f"score: {cell_name(cell.labels | {'seed': seed})} has no {score}")
+                run = cell.earlier if outcome.status == OUTDATED else cell.key, seed
+                figures = {"return": value} | ({"first_score": math.nan} if score in own else {})
+                outcomes[run] = replace(self.outcomes[run], figures=outcome.figures | figures)
         return replace(self, outcomes=outcomes, score=score)
 
     def outcome(self, cell: Cell, seed: int) -> Outcome:
@@ -174,7 +194,7 @@ class Sweep(Manifest):
         """What has changed since the outdated results were made."""
         return ", ".join(dict.fromkeys(name for cell in filter(self.is_outdated, self.cells) for name in cell.changed))
 
-    def _runs(self) -> Iterator[tuple[Cell, int, Outcome]]:
+    def runs(self) -> Iterator[tuple[Cell, int, Outcome]]:
         return ((cell, seed, self.outcome(cell, seed)) for cell in self.cells for seed in self.seeds)
 
     def _columns(self, names: Iterable[str], taken: Iterable[str]) -> dict[str, str]:
@@ -187,14 +207,18 @@ class Sweep(Manifest):
             taken.add(columns.setdefault(name, column))
         return columns
 
-    def results(self) -> list[dict[str, Any]]:
-        """The rows of results.csv: one per cell and seed."""
+    def _result_columns(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Those of results.csv beyond _FIGURES: ours, and the user's."""
         stored = ("worst_agent", "first_return", "bytes_sent")
         kept = ["policy_file"] * any("policy_file" in outcome.figures for outcome in self.outcomes.values())
         further = self._columns([*stored, "area", "steps_to_level", *kept], ())
         names = (name for outcome in self.outcomes.values() for name in outcome.figures.get("logged", ()))
-        logged, rows = self._columns(sorted(names), [*_FIGURES, "cause", *further.values()]), []
-        for cell, seed, outcome in self._runs():
+        return further, self._columns(sorted(names), [*_FIGURES, "cause", *further.values()])
+
+    def results(self) -> list[dict[str, Any]]:
+        """The rows of results.csv: one per cell and seed."""
+        (further, logged), rows = self._result_columns(), []
+        for cell, seed, outcome in self.runs():
             level = cell.options.get("target_return") if self.level is None else self.level
             figures: dict[str, Any] = outcome.figures | {"area": outcome.area()}
             figures["steps_to_level"] = outcome.steps_to(None if level is None else float(level))
@@ -213,7 +237,7 @@ class Sweep(Manifest):
     def curves(self) -> Iterator[dict[str, Any]]:
         """The rows of curves.csv: one per cell, seed and round. A further column is None where it has no value."""
         further = self.curve_columns()
-        for cell, seed, outcome in self._runs():
+        for cell, seed, outcome in self.runs():
             run, names = {**cell.labels, "seed": seed}, list(outcome.curve)
             for values in zip(*(column.tolist() for column in outcome.curve.values()), strict=True):
                 own = dict(zip(names, values, strict=True))
@@ -236,13 +260,13 @@ class Sweep(Manifest):
 
     def counts(self) -> dict[str, int]:
         """The number of runs with each status."""
-        statuses = [outcome.status for _, _, outcome in self._runs()]
+        statuses = [outcome.status for _, _, outcome in self.runs()]
         return {status: statuses.count(status) for status in STATUSES}
 
     def failures(self) -> list[dict[str, Any]]:
         """The seeds that crashed, with one entry per cell and cause."""
         seeds: dict[tuple[str, str], list[int]] = {}
-        for cell, seed, outcome in self._runs():
+        for cell, seed, outcome in self.runs():
             if outcome.status == FAILED:
                 seeds.setdefault((cell_name(cell.labels), outcome.cause), []).append(seed)
         return [{"cell": cell, "seeds": failed, "cause": cause} for (cell, cause), failed in seeds.items()]

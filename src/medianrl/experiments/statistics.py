@@ -138,10 +138,10 @@ def score_cells(sweep: Sweep, failed_below: float | None) -> list[Score]:
 
 def _default_threshold(cells: list[list[Outcome]]) -> float:
     """The default `failed_below`: halfway from the first policies' median return to the best cell's score."""
-    best = max(interquartile_mean([run.final_return for run in runs]) for runs in cells)
-    return float(f"{(start_of([run for runs in cells for run in runs], best) + best) / 2:.3g}")
+    scores = [interquartile_mean([run.final_return for run in runs]) for runs in cells]
+    return float(f"{(start_of([run for runs in cells for run in runs], min(scores)) + max(scores)) / 2:.3g}")
 
 
 def start_of(runs: Sequence[Outcome], otherwise: float) -> float:
     """The median return of their first policies."""
-    return float(np.median([run.first_return for run in runs if np.isfinite(run.first_return)] or [otherwise]))
+    return float(np.median([run.first_score for run in runs if np.isfinite(run.first_score)] or [otherwise]))

@@ -15,13 +15,15 @@ from medianrl.core.worker import refuse_nesting
 from medianrl.experiments.design import Design, as_label, options_set, prefixing_errors, read_design
 from medianrl.experiments.folder import open_writer
 from medianrl.experiments.keys import CellKeys
-from medianrl.experiments.results import Axis, Cell, Label, Outcome, Sweep, cell_name
+from medianrl.experiments.results import DONE, Axis, Cell, Label, Outcome, Sweep, cell_name, counted
 from medianrl.experiments.trials import CheckedCell, Trial, check_cell, run_trials
 from medianrl.options.plugins import build_named, check_callback
 from medianrl.options.schema import Options
 from medianrl.training.plan import refuse_idle
 from medianrl.transport.portable import FileCache
 from medianrl.transport.ray import check_address
+
+_log = logging.getLogger("medianrl")
 
 
 class SweepProgress(NamedTuple):
@@ -46,7 +48,7 @@ def sweep(file: str | os.PathLike[str] | None = None, /, *, callback: Callback |
     design = read_design(file, options)
     found = run_sweep(design, Path(file or design.asked.out or "sweep").stem, design.asked.out, callback)
     if failures := found.failures():
-        logging.getLogger("medianrl").warning("%r; the first: %s", found, failures[0]["cause"])
+        _log.warning("%r; the first: %s", found, failures[0]["cause"])
     return found
 
 
@@ -97,7 +99,9 @@ def run_sweep(
                     if callback:
                         callback(SweepProgress(done, len(runs), labels[key], seed, outcome))
         except KeyboardInterrupt:
-            logging.getLogger("medianrl").warning("interrupted; keeping %r", found)
+            _log.warning("interrupted; keeping %r", found)
+    if faults := [outcome.cause for _, _, outcome in found.runs() if outcome.status == DONE and outcome.cause]:
+        _log.warning("%s without a value for a metric; in the first, %s", counted(len(faults), "run"), faults[0])
     return found
 
 

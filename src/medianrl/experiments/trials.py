@@ -101,9 +101,9 @@ def run_trial(trial: Trial) -> Outcome:
             if len(undefined := gave_nan(run.metrics, run.options)) and undefined.all():
                 return Outcome(FAILED, cause=f"{rule_name(run.options)} returned a NaN in every round")
             returns = plan.evaluator.returns(run.policy, run.peers, trial.evaluation_episodes)
-        own = {name: value for metric in trial.metrics for name, value in _measured(metric, run).items()}
     except Exception as error:
         return Outcome(FAILED, cause=cause(error))
+    own, faults = _measured(trial.metrics, run)
     last = {name: column[-1].item() for name, column in run.metrics.items() if len(column)}
     columns = {name: run.metrics[name].astype(float) for name in last if name not in _USUAL_COLUMNS}
     curve = {name: run.metrics[name] for name in (*CURVE, "evaluation") if last} | columns
@@ -122,14 +122,21 @@ def run_trial(trial: Trial) -> Outcome:
         "stopped": run.stopped,
         "logged": {name: known[-1].item() for name, each in columns.items() if len(known := each[each == each])} | own,
     }
-    return Outcome(DONE, figures, curve, policy=run.policy.encode() if trial.keeps_policy else b"")
+    return Outcome(DONE, figures, curve, faults, policy=run.policy.encode() if trial.keeps_policy else b"")
 
 
-def _measured(metric: Any, run: Run) -> dict[str, float]:
-    value = build_named("metrics", metric, {})(run)
-    name = re.findall(r"\w+", label(metric).partition("(")[0])[-1]
-    values = value if isinstance(value, Mapping) else {name.lstrip("_"): value}
-    return {name: number for item in values.items() for name, number in logged(*item).items()}
+def _measured(metrics: Sequence[Any], run: Run) -> tuple[dict[str, float], str]:
+    """Their values, and why any has none. A metric's fault must not count against the method as a crash."""
+    found, faults = dict[str, float](), []
+    for metric in metrics:
+        name = re.findall(r"\w+", label(metric).partition("(")[0])[-1].lstrip("_")
+        try:
+            value = build_named("metrics", metric, {})(run)
+            for item in (value if isinstance(value, Mapping) else {name: value}).items():
+                found |= logged(*item)
+        except Exception as error:
+            faults.append(f"the metric {name} failed: {cause(error)}")
+    return found, "; ".join(faults)
 
 
 def run_trials(trials: Sequence[Trial], workers: int | None, ray: str | None = None) -> Generator[tuple[int, Outcome]]:

@@ -147,7 +147,7 @@ class Reporting(Checked):
     failed_below: Real | None = Field(
         None, description="a seed that ends below this failed (default: halfway from the start to the best cell)"
     )
-    score: Literal["return", "worst_agent", "area"] = Field("return", description="the column that ranks the runs")
+    score: str = Field("return", description="the column that ranks the runs: return, worst_agent, area or your own")
     against: str | None = Field(None, description="the method that the others are compared with (default: the first)")
     x_axis: Literal["episodes", "round", "steps"] = Field("episodes", description="of the learning curves")
     out: Folder | None = Field(None, description="the report's folder (default: report/ in the sweep's)")

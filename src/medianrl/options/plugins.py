@@ -81,7 +81,7 @@ def names_code(given: Any) -> bool:
 def find_named(option: str, given: Any, known: Collection[str]) -> tuple[Any, dict[str, Any]]:
     """From `name(key=value, ...)`: a `known` name or the user's object, and the parameters."""
     if not isinstance(given, str):
-        return given, {}
+        return _unwrapped(given, {})
     name, bracket, rest = given.partition("(")
     name = name.strip()
     if name not in known and ":" not in name:
@@ -89,7 +89,14 @@ def find_named(option: str, given: Any, known: Collection[str]) -> tuple[Any, di
             raise InputError(f"{option}: write your own code as module:name, with a colon, not {name!r}")
         raise InputError(f"{option}: {unknown_name('name', name, known)}")
     keywords = parameters_in(option, name, bracket + rest)
-    return name if name in known else import_named(option, name), keywords
+    return (name, keywords) if name in known else _unwrapped(import_named(option, name), keywords)
+
+
+def _unwrapped(found: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A partial of a class counts as that class with parameters."""
+    if isinstance(found, partial) and inspect.isclass(found.func) and not found.args:
+        return found.func, found.keywords | keywords
+    return found, keywords
 
 
 def build_named[Piece: Checked](
@@ -100,8 +107,6 @@ def build_named[Piece: Checked](
     Any method among `hooks` can take the place of being callable.
     """
     found, keywords = find_named(option, given, known)
-    if isinstance(found, partial) and inspect.isclass(found.func) and not found.args:
-        keywords, found = found.keywords | keywords, found.func
     if isinstance(found, str) and isinstance(given, str) and found in known:
         try:
             return known[found].check(keywords, "parameter")

@@ -32,16 +32,12 @@ class Evaluator:
         """The last round always is."""
         if not (every := self._options.evaluate_every):
             return False
-        if is_at_target or self._done(after) >= 1:
+        if is_at_target or after.share_of(self._options) >= 1:
             return True
         if every >= 1:
             return before.round % every == 0
-        return int(self._done(after) / every + 1e-9) > int(self._done(before) / every + 1e-9)
-
-    def _done(self, state: ServerState) -> float:
-        options = self._options
-        rounds = math.inf if options.forever else options.rounds
-        return max((state.round - 1) / rounds, state.steps / (options.steps_per_agent or math.inf))
+        then, now = (int(state.share_of(self._options) / every + 1e-9) for state in (before, after))
+        return now > then
 
     def returns(self, policy: Policy, peers: Sequence[Policy], episodes: int, purpose: str = "evaluation") -> Floats:
         """[agent, episode]. It has one row for all honest agents, if they share their task and their policy."""
