@@ -7,6 +7,7 @@ from scipy import optimize
 
 from medianrl import geometric_median, solve_median
 from medianrl.aggregators import newton
+from medianrl.aggregators.weiszfeld import weiszfeld
 
 
 def far_away(rng, honest, liars):
@@ -97,6 +98,18 @@ def test_long_rows_have_the_median_of_their_short_copies(trap):
         rows, spread = trapped(trap, seed)
         point = geometric_median(np.tile(rows, 8192)).reshape(8192, -1)
         np.testing.assert_allclose(point[[0, -1]], [geometric_median(rows)] * 2, rtol=1e-15, atol=1e-6 * spread)
+
+
+def test_beside_a_tight_cluster_weiszfeld_still_converges():
+    """As when some agents' gradients have died away. Newton's method would take a hundred times as long."""
+    rng, point = np.random.default_rng(0), np.empty(20)
+    far, cluster = rng.normal(size=(40, 20)) + 0.5, 1e-5 * rng.normal(size=(40, 20))
+    pull = np.linalg.norm((far / np.linalg.norm(far, axis=1, keepdims=True)).sum(axis=0))
+    for scale in np.linspace(0.9, 1.1, 41):
+        rows = np.vstack([far + (scale - 1), cluster[: int(pull)]])
+        assert weiszfeld(rows, point)
+        offsets = rows - point
+        assert np.linalg.norm((offsets / np.linalg.norm(offsets, axis=1, keepdims=True)).sum(axis=0)) < 1e-7
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])

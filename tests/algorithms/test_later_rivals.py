@@ -66,3 +66,10 @@ def test_they_learn_under_attack(preset):
     assert (
         medianrl.train(preset=preset, byzantine=3, horizon=100, rounds=80, workers=1).evaluate(greedy=True).mean() > 90
     )
+
+
+def test_peers_refuse_a_new_exploration(tmp_path):
+    medianrl.train(algorithm="decbyzpg", rounds=1, episodes=2, out=tmp_path)
+    with pytest.raises(medianrl.InputError, match="each agent keeps its own policy"):
+        medianrl.resume(tmp_path, rounds=2, exploration=5)
+    assert medianrl.load_run(tmp_path).options.exploration is None

@@ -69,6 +69,57 @@ def test_a_wrong_follow_is_named(base, options, follow, message):
         medianrl.train(**options | {"algorithm": following(base, follow)})
 
 
+def averaging(self, state, aggregate):
+    """Adam has a `mean` and `steps` too."""
+    mean, steps = 0.5 * state.own.get("mean", 0) + aggregate.vector, state.own.get("steps", 0) + 1
+    return self.step(state._replace(own={"mean": mean, "steps": steps}), mean)
+
+
+def test_a_subclass_keeps_its_own_state_across_a_resume(tmp_path):
+    def halving(rows, context, state):
+        mean = 0.5 * state.get("mean", 0) + np.median(rows, axis=0)
+        return mean, None, {"mean": mean}
+
+    options, own = SMALL | {"optimizer": "adam"}, {"algorithm": following(FedReinforce, averaging)}
+    medianrl.train(**options | own, aggregator="coordinate-median", out=tmp_path, callback=lambda done: done.round == 3)
+    assert_allclose(
+        medianrl.resume(tmp_path, **own).params, medianrl.train(**options, aggregator=halving).params, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("base", "parts", "message"),
+    [
+        (FedReinforce, {"folow": averaging}, "nothing calls folow; did you mean 'follow'"),
+        (FedReinforce, {"learner_type": type("Own", (Reinforce,), {"weight": id})}, "did you mean 'weigh'"),
+        (FedReinforce, {"learner": Louder}, "as learner_type"),
+        (FedReinforce, {"learner_type": dict}, "must be a subclass of a learner"),
+        (plugins.PPO, {"learner_type": Louder}, "needs a learner like PPOLearner"),
+        (FedReinforce, {"with_defaults": lambda options, task: None}, "must return the options"),
+        (FedReinforce, {"with_defaults": lambda options, task: options.with_defaults(stepsize=1)}, "'step_size'"),
+        (FedReinforce, {"follow": lambda _, state, __: (state._replace(own={"w": None}), 0)}, "'w' holds NoneType"),
+    ],
+)
+def test_a_wrong_part_is_named(base, parts, message):
+    with pytest.raises(medianrl.InputError, match=message):
+        medianrl.train(algorithm=type("Mine", (base,), parts), rounds=1, workers=1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"algorithm": "decbyzpg", "refresh": 0.01, "scale_observations": False},
+        {"algorithm": "ensemble", "groups": 2, "scale_observations": True, "target_return": 500},
+        {"stand_ins": True},
+        PPO | {"stand_ins": True, "episodes": None},
+    ],
+)
+def test_fltrust_goes_with_other_methods(options):
+    run = medianrl.train(**SMALL | options, aggregator="fltrust")
+    assert run.metrics["step_size"][1:].all()
+    assert run.policy.scaling[0].all() == options.get("scale_observations", True)
+
+
 def test_a_stored_run_imports_its_algorithm_only_to_go_on(cli, tmp_path):
     (tmp_path / "stored_algorithm.py").write_text(
         "from medianrl.plugins import FedReinforce\nclass Mine(FedReinforce):\n    size: int = 1\n"
@@ -175,6 +226,8 @@ def test_a_majority_can_neither_bend_the_scaling_nor_stop_the_run():
         ({"algorithm": partial(Scaled, factr=1)}, "did you mean 'factor'"),
         ({"algorithm": partial(Scaled, gain="loud")}, "gain: must be a valid number"),
         ({"algorithm": Louder}, "must be a subclass"),
+        ({"algorithm": partial(type("Mine", (FedReinforce,), {"size": 1}), size=2)}, "size needs a type"),
+        ({"optimizer": lambda gradient: (gradient, {})}, "386 real numbers, not a tuple"),
         ({"optimizer": lambda gradient, state: gradient}, r"must return \(move, state\)"),
         ({"pre_aggregation": lambda rows: rows[0]}, "must return 10 x 386 real numbers"),
         ({"aggregator": lambda rows, context, state: context.gradient(0)}, "episodes must be from 1"),
@@ -231,8 +284,11 @@ def test_usual_mistakes_are_named(options, message):
 
 
 @pytest.mark.slow
-def test_a_sweep_does_not_score_a_rule_that_only_gives_nan():
-    grid = {"aggregator": [lambda rows: rows[0] * np.nan, "mean"]}
-    broken, sound = medianrl.sweep(seeds=1, **SMALL, grid=grid).results()
-    assert (broken["status"], sound["status"]) == ("failed", "done")
-    assert "returned a NaN" in broken["cause"]
+def test_a_sweep_does_not_score_a_piece_that_only_gives_nan():
+    pieces = {"aggregator": lambda rows: rows[0] * np.nan} | dict.fromkeys(
+        ["optimizer", "outgoing"], lambda own: own * np.nan
+    )
+    methods = [{"label": "sound"}, *({"label": name, name: piece} for name, piece in pieces.items())]
+    sound, *broken = medianrl.sweep(seeds=1, **SMALL, grid={"method": methods}).results()
+    assert [row["status"] for row in (sound, *broken)] == ["done", "failed", "failed", "failed"]
+    assert all("returned a NaN" in row["cause"] for row in broken)

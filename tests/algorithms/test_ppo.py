@@ -49,7 +49,7 @@ def test_the_header_names_the_recipe(cli):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"episodes": 4}, "episodes: is an option of the algorithm gm-fedreinforce, not of ppo"),
+        ({"episodes": 4}, "episodes: is an option of gm-fedreinforce or .*, not of ppo"),
         ({"segment": 101}, "segment: 101 is more than the 100 steps_per_agent"),
         ({"minibatches": 33}, "minibatches: 33 is more than"),
         ({"agents": 2, "audit": True}, "audit: needs at least 3 agents"),

@@ -207,7 +207,7 @@ def test_an_ensemble_of_copies_plays_like_one_policy():
         ({"algorithm": "ensemble", "agents": 4}, "groups: 5 is more than the 4 agents"),
         ({"algorithm": "ensemble", "aggregator": "krum"}, "krum cannot run on 2 agents"),
         ({"algorithm": "ensemble", "quorum": 3}, "quorum: 3 is more than the 2 agents of a group"),
-        ({"refresh": 0.5}, "refresh: is an option of the algorithm byzpg"),
+        ({"refresh": 0.5}, "refresh: is an option of byzpg"),
         ({"algorithm": "byzpg", "critic": 8}, "critic: needs the estimator standardised"),
         ({"algorithm": "certified", "estimator": "per-episode"}, "an unbiased estimator"),
     ],

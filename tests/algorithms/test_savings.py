@@ -114,3 +114,18 @@ def test_a_resumed_run_has_the_same_bits(tmp_path, base):
 def test_mistakes_are_named(options, message):
     with pytest.raises(medianrl.InputError, match=message):
         medianrl.train(**SMALL | options)
+
+
+@pytest.mark.parametrize("options", [{}, {"aggregator": "coordinate-median"}, {"algorithm": "byzpg"}])
+def test_only_half_of_all_agents_can_claim_the_target(options):
+    def boasting(view):
+        return [{"gradient": row, "mean_return": 1000.0} for row in view.own]
+
+    options = options | {"participation": 0.3, "attack": boasting, "target_return": 900, "episodes": 2, "rounds": 40}
+    assert medianrl.train(**options, byzantine=3, workers=1).stopped == "rounds"
+    assert medianrl.train(**options, byzantine=8, workers=1).stopped == "target"
+
+
+def test_a_low_quorum_still_recalls():
+    run = medianrl.train(participation=0.4, quorum=2, episodes=2, rounds=20, workers=1)
+    assert run.metrics["recalled"][-1] == 6

@@ -13,10 +13,14 @@ def report(gradient=(1, 2, 3), **fields):
     return {"round": 4, "gradient": np.array(gradient, float), "mean_return": 10.0} | fields
 
 
+def new_server(**options):
+    server = make_plan(Options(scale_observations=False, **options)).algorithm
+    server.fields = REQUEST.fields
+    return server
+
+
 def step(messages, **options):
-    server = make_plan(
-        Options(**{"optimizer": "sgd", "step_size": 1.0, "scale_observations": False} | options)
-    ).algorithm
+    server = new_server(**{"optimizer": "sgd", "step_size": 1.0} | options)
     state, figures, *_ = server.update(server.start(np.zeros(3), REQUEST.scaling), admit(messages, REQUEST, 10))
     return state.params, figures
 
@@ -82,9 +86,7 @@ def test_an_overflowing_step_is_not_taken(optimizer):
 @pytest.mark.parametrize(("optimizer", "momentum"), [("adam", 0.9), ("rmsprop", 0.0)])
 def test_optimizers_match_their_closed_form(optimizer, momentum):
     gradients = np.random.default_rng(0).normal(size=(6, 3))
-    server = make_plan(
-        Options(agents=1, step_size=0.1, schedule="constant", optimizer=optimizer, scale_observations=False)
-    ).algorithm
+    server = new_server(agents=1, step_size=0.1, schedule="constant", optimizer=optimizer)
     state, expected = server.start(np.zeros(3), REQUEST.scaling), np.zeros(3)
     for count, gradient in enumerate(gradients, 1):
         state, *_ = server.update(state, admit({0: report(gradient)}, REQUEST, 1))

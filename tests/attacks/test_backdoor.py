@@ -26,6 +26,12 @@ def test_a_backdoor_works_only_without_the_audit(noise):
     assert np.mean([success(seed, **options) for seed in range(4)]) < 0.15
 
 
+@pytest.mark.slow
+def test_compression_opens_no_backdoor():
+    options = {"env_args": {"noise": 0}, "attack": "backdoor(strength=0.5)", "outgoing": "top-k"}
+    assert np.mean([success(seed, **options) for seed in range(3)]) < 0.15
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

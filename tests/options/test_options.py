@@ -96,7 +96,7 @@ def test_bad_files(content, message, tmp_path):
         ({"env": "chain", "observation_clip": 2}, "observation_clip: .* no real numbers"),
         ({"attackers": "redrawn"}, "attackers: .* byzantine"),
         ({"one_instance": True}, "one_instance: .* compiled"),
-        ({"algorithm": "byzpg", "max_kl": 0.1}, "max_kl: is an option of the algorithm gm-fedreinforce"),
+        ({"algorithm": "byzpg", "max_kl": 0.1}, "max_kl: is an option of gm-fedreinforce"),
     ],
 )
 def test_an_option_without_effect_is_refused(options, reason):

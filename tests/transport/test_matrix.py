@@ -157,3 +157,26 @@ def test_an_agent_needs_the_runs_module(rig, own, message):
     with pytest.raises(medianrl.InputError, match=message):
         odd.result(30)
     assert set(served.result(30).metrics["reports"]) == {2}
+
+
+class Weighted(Reinforce):
+    def takes(self):
+        return {"gain": (), "shift": ()}
+
+    def __call__(self, request, *rest):
+        replies, state = super().__call__(request, *rest)
+        for report in replies.reports.values():
+            report["gradient"] = request.extras["gain"] * report["gradient"] + request.extras["shift"]
+        return replies, state
+
+
+class Weighting(FedReinforce):
+    learner_type = Weighted
+
+    def request(self, state):
+        return super().request(state)._replace(extras={"shift": np.array(0.5), "gain": np.array(3.0)})
+
+
+def test_extras_reach_a_fleet_by_name(rig):
+    rig.join_all(algorithm=Weighting)
+    assert rig.serve(algorithm=Weighting).params.tobytes() == local(algorithm=Weighting).params.tobytes()

@@ -72,6 +72,8 @@ class Audited(Rule):
     tolerate: int
     momentum: float
     seed: int
+    compressed: bool = False
+    """Whether honest agents may leave out coordinates that they have a gradient for."""
 
     def most_liars(self, rows: int) -> int:
         return self.rule.most_liars(rows)
@@ -168,7 +170,8 @@ class Audited(Rule):
         news = News(logs, returns, moves, state["doubts"] <= 1, np.empty(size, np.float32))
         run_tests(evidence, self._panels, news, self.tolerate, new_scratch())
         private = np.zeros(size, bool)
-        _find_private(evidence.magnitudes, known, self.tolerate, np.zeros(size, np.int32), private)
+        owners = len(known) if self.compressed else self.tolerate
+        _find_private(evidence.magnitudes, known, self.tolerate, owners, np.zeros(size, np.int32), private)
         doubts = evidence.tests[:, DOUBT, : tests.FAILING].max(axis=1)  # a site with low returns still has a say
         return evidence._asdict() | {"doubts": doubts, "private": private}
 
@@ -258,8 +261,10 @@ def _tethered(aggregate: Aggregate, rows: Floats) -> Aggregate:
 
 
 @kernel
-def _find_private(magnitudes: Singles, senders: Ints, tolerate: int, counts: NDArray[np.int32], private: Any) -> None:
-    """Mark the coordinates that only a minority has ever touched, unless most agents have some of their own.
+def _find_private(
+    magnitudes: Singles, senders: Ints, tolerate: int, most_owners: int, counts: NDArray[np.int32], private: Any
+) -> None:
+    """Mark the coordinates that only a minority has ever touched, unless too many agents have some of their own.
 
     An optimiser would give them full steps, with no honest gradient to oppose them. That is how backdoors are built.
     """
@@ -274,5 +279,5 @@ def _find_private(magnitudes: Singles, senders: Ints, tolerate: int, counts: NDA
         for k in range(len(counts)):
             own |= (magnitudes[agent, k] > 0) & (counts[k] <= most)
         owners += own
-    for k in range(len(counts) if 0 < owners <= tolerate else 0):
+    for k in range(len(counts) if 0 < owners <= most_owners else 0):
         private[k] = 0 < counts[k] <= most

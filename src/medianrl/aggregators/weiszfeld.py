@@ -17,7 +17,7 @@ from medianrl.engine.compiling import inlined, kernel, subroutine
 
 # Proven distance to the minimiser, as a share of the median distance to the rows.
 TOLERANCE = 1e-9
-_ITERATIONS = 400
+_ITERATIONS, _PLAIN_ITERATIONS, _STEPS_PER_LEAP = 400, 60, 6
 # The squares of distances outside this range have overflowed or lost digits to underflow.
 _LEAST, _GREATEST = 1e-140, 1e140
 # Rows this many tolerances away turn by at most 1 / _CLEAR radians as z moves within the tolerance.
@@ -29,11 +29,12 @@ def weiszfeld(rows: Any, point: Floats, nearest: int = -1, tolerance: float = TO
 
     If `nearest` is given, the iteration starts at `point`, and `nearest` is the index of the row nearest to that.
     """
-    return _iterate(rows, point, nearest, tolerance, np.empty(len(point)), np.empty((3, len(rows))))
+    return _iterate(rows, point, nearest, tolerance, np.empty((3, len(point))), np.empty((3, len(rows))))
 
 
 @kernel
-def _iterate(rows: Any, point: Floats, anchor: int, tolerance: float, pull: Floats, per_row: Floats) -> bool:
+def _iterate(rows: Any, point: Floats, anchor: int, tolerance: float, vectors: Floats, per_row: Floats) -> bool:
+    pull, trail = vectors[0], vectors[1:]
     distances, anchored, scratch = per_row[0], per_row[1], per_row[2]
     count, size = rows.shape
     if anchor < 0:
@@ -49,7 +50,7 @@ def _iterate(rows: Any, point: Floats, anchor: int, tolerance: float, pull: Floa
     copies = _mark_copies(rows, anchor, anchored)
 
     curvature = math.inf
-    for _ in range(_ITERATIONS):
+    for iteration in range(_ITERATIONS):
         # `pull` is the sum of the unit vectors towards the rows other than the anchor's copies.
         pull[:] = 0.0
         weight = 0.0
@@ -86,9 +87,33 @@ def _iterate(rows: Any, point: Floats, anchor: int, tolerance: float, pull: Floa
         keep = 0.0 if reach <= copies else 1 - copies / reach
         for k in range(size):
             point[k] = rows[anchor, k] + keep * (point[k] - rows[anchor, k] + pull[k] / weight)
+        if iteration >= _PLAIN_ITERATIONS:
+            _extrapolate(point, trail, iteration % _STEPS_PER_LEAP, distances[nearest])
         if nearest != anchor:
             anchor, copies = nearest, _mark_copies(rows, nearest, anchored)
     return False
+
+
+@subroutine
+def _extrapolate(point: Floats, trail: Floats, phase: int, gap: float) -> None:
+    """Aitken's leap to where the last two steps are heading. Beside a tight cluster, they creep along one line.
+
+    The cluster is `gap` away, and the steps' ratio holds only over a part of that.
+    """
+    if phase < 2:
+        for k in range(len(point)):
+            trail[phase, k] = point[k]
+    elif phase == 2:
+        along = bend = length = 0.0
+        for k in range(len(point)):
+            step = _difference(point[k], trail[1, k])
+            change = _difference(step, _difference(trail[1, k], trail[0, k]))
+            along, bend, length = along - step * change, bend + change * change, length + step * step
+        if length > 0:
+            leap = gap / 2 / math.sqrt(length)
+            leap = min(leap, along / bend) if along > 0 else leap
+            for k in range(len(point)):
+                point[k] += leap * _difference(point[k], trail[1, k])
 
 
 @inlined

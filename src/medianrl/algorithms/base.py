@@ -13,7 +13,7 @@ from medianrl.envs.task import Task
 from medianrl.learners.base import Learner
 from medianrl.learners.reinforce import Reinforce
 from medianrl.models.model import Model, Policy
-from medianrl.options.plugins import label
+from medianrl.options.plugins import as_state, label
 from medianrl.options.schema import Options
 
 NO_STEP = {"step_size": 0.0, "gradient_norm": math.nan, "converged": 1}
@@ -40,11 +40,17 @@ class ServerState(NamedTuple):
     """Of the episodes that a rule has the server play."""
     last_reports: State = {}  # noqa: RUF012
     """If only some agents are asked in a round."""
+    own: State = {}  # noqa: RUF012
+    """For a user's subclass, whose names must not clash with those in `memory`."""
 
     @property
     def pace(self) -> float:
         """The share of the step size that the guard allows."""
         return float(self.guard.get("pace", 1.0))
+
+    def storable(self, owner: str) -> ServerState:
+        """Refuse now what a checkpoint could not hold later."""
+        return self._replace(memory=as_state(owner, self.memory), own=as_state(owner, self.own))
 
     def share_of(self, options: Options) -> float:
         """How much of the run lies behind."""

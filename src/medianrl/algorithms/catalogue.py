@@ -1,6 +1,9 @@
 """The algorithms that a run can name, and the user's own."""
 
 import inspect
+from collections import defaultdict
+from difflib import get_close_matches
+from itertools import filterfalse
 from typing import Any, ClassVar, get_origin
 
 from pydantic import create_model
@@ -16,6 +19,7 @@ from medianrl.algorithms.variance_reduced import ByzPG, FedPGBR
 from medianrl.core.errors import InputError
 from medianrl.envs.compiled import CompiledTask
 from medianrl.envs.task import Task
+from medianrl.learners.base import Learner
 from medianrl.options.parsing import Checked
 from medianrl.options.plugins import find_named, label
 from medianrl.options.schema import Options
@@ -30,6 +34,8 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "decbyzpg": DecByzPG,
     "ensemble": EnsembleTraining,
 }
+
+_HOOKS = {"follow", "with_defaults", "learner_type", "weigh"}
 
 # Whoever gives one of these without a budget of steps has GM-FedREINFORCE's rounds of episodes in mind.
 _SIZE_AND_LEARNING = {
@@ -64,9 +70,15 @@ def find_algorithm(given: Any) -> type[Algorithm]:
         raise InputError(f"algorithm: {label(given)} must be a subclass of one in medianrl.plugins")
     if missing := sorted(kind.__abstractmethods__):
         raise InputError(f"algorithm: {label(given)} lacks the method {missing[0]}")
+    _check_parts(kind)
     if not keywords:
         return kind
     learners, own = _own_options(kind.learner_type), _own_options(kind)
+    for name in keywords.keys() - learners.keys() - own.keys():
+        if hasattr(kind, name) or hasattr(kind.learner_type, name):
+            raise InputError(
+                f"algorithm {label(kind)}: to be an option, {name} needs a type, as in {name}: float = 1.0"
+            )
     try:
         checked = create_model("Own", __base__=Checked, **learners | own).check(keywords)
     except InputError as error:
@@ -76,12 +88,33 @@ def find_algorithm(given: Any) -> type[Algorithm]:
     return _with_attributes(kind, values | {"learner_type": learner})
 
 
+def _check_parts(kind: type[Algorithm]) -> None:
+    """A misspelt part would leave the built-in algorithm to run under the user's name."""
+    owner = f"algorithm {label(kind)}"
+    base = next(each for each in kind.__mro__ if _is_ours(each) and issubclass(each, Algorithm))
+    if "learner" in vars(kind):
+        raise InputError(f"{owner}: give the learner's class as learner_type, not as learner")
+    if not (isinstance(kind.learner_type, type) and issubclass(kind.learner_type, Learner)):
+        raise InputError(f"{owner}: learner_type must be a subclass of a learner in medianrl.plugins")
+    if base is not Algorithm and kind.learner_type.plays_segments != (usual := base.learner_type).plays_segments:
+        raise InputError(f"{owner}: a subclass of {base.__name__} needs a learner like {usual.__name__}")
+    for own in filterfalse(_is_ours, (kind, kind.learner_type)):
+        parts = [name for name in vars(own) if callable(getattr(own, name))]
+        for hook in _HOOKS - vars(own).keys():
+            for name in get_close_matches(hook, parts, 1, 0.9):
+                raise InputError(f"{owner}: nothing calls {name}; did you mean {hook!r}?")
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("medianrl.")
+
+
 def _own_options(kind: type) -> dict[str, Any]:
     """Each one's type and default."""
     return {
         name: (annotation, getattr(kind, name))
         for owner in reversed(kind.__mro__)
-        if not owner.__module__.startswith("medianrl.")
+        if not _is_ours(owner)
         for name, annotation in inspect.get_annotations(owner, eval_str=True).items()
         if hasattr(kind, name) and not name.startswith("_") and ClassVar not in (annotation, get_origin(annotation))
     }
@@ -96,9 +129,12 @@ def is_built_in(algorithm: Any) -> bool:
 
 
 def foreign_to(kind: type[Algorithm]) -> dict[str, str]:
-    """The options that it does not read, each with the first algorithm that does."""
-    owners = {name: owner for owner, other in reversed(ALGORITHMS.items()) for name in other.own_options}
-    return {name: owner for name, owner in owners.items() if name not in kind.own_options}
+    """The options that it does not read, each with the algorithms that do."""
+    owners = defaultdict[str, list[str]](list)
+    for owner, other in ALGORITHMS.items():
+        for name in set(other.own_options).difference(kind.own_options):
+            owners[name].append(owner)
+    return {name: " or ".join(owners[name]) for name in sorted(owners)}
 
 
 def foreign_options(algorithm: Any) -> dict[str, str]:

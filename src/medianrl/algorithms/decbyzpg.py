@@ -28,6 +28,8 @@ class Peer(Reinforce):
     reads = (*Reinforce.reads, "importance")
 
     def __call__(self, request: Request, agents: Ints, state: State, sampler: Sampler) -> tuple[Replies, State]:
+        if request.rows is None:  # a peer's root gradient, which has no past to correct
+            return self._report(request._replace(extras={}), agents, sampler)
         if request.look:
             offsets = request.params[agents] - request.extras["origin"]
             columns = {"gradient": offsets, "mean_return": state["return"], "steps": np.zeros(len(agents))}

@@ -20,6 +20,7 @@ from medianrl.core.messages import Fields, Request
 from medianrl.options.plugins import label
 from medianrl.options.schema import Options
 
+RETURN_FIELDS = {"mean_return", "episodes"}
 _LONG = 1024
 
 
@@ -39,6 +40,10 @@ class Admitted(NamedTuple):
     def only(self, chosen: Any) -> Admitted:
         """The reports that the mask `chosen` marks."""
         return Admitted(self.agents[chosen], rows_of(self.values, chosen), self.dropped, self.root)
+
+    def claims(self) -> Admitted:
+        """With only what `returns` needs."""
+        return self._replace(values={name: self.values[name] for name in RETURN_FIELDS & self.values.keys()})
 
     def of_row(self, row: int) -> Admitted:
         """For whoever keeps that one of several policies."""
@@ -125,6 +130,10 @@ class Defence:
             return reports
         values = {name: np.asarray(value)[None] for name, value in reports.root.report().items()}
         return Admitted(np.array([-1]), values, {})
+
+    def absent_from(self, believable: Admitted) -> int:
+        """The stand-ins for a median of those. The server's own report needs none."""
+        return self.stand_ins(len(believable.agents)) if self.trusts_most else 0
 
     def liars_among(self, rows: int) -> int:
         """The liars that the rule prepares for. An absent agent may be honest, so it does not lower the count."""
@@ -222,6 +231,12 @@ def build_defence(options: Options, agents: int, fewest: int | None = None, shut
         if agents < 3 or options.tolerate == 0:
             raise NotApplicable("audit: needs at least 3 agents, and a tolerate above 0")
         liars = min(tolerate or agents, (agents - 1) // 2)  # the mean withstands none on its own
-        momentum = options.momentum**options.local_steps
-        rule = Audited(rule=rule, agents=agents + shut_out, tolerate=liars, momentum=momentum, seed=options.seed)
+        rule = Audited(
+            rule=rule,
+            agents=agents + shut_out,
+            tolerate=liars,
+            momentum=options.momentum**options.local_steps,
+            seed=options.seed,
+            compressed=options.outgoing is not None,
+        )
     return Defence(rule, tolerate, options.seed, quorum, agents if options.stand_ins else 0, trusts_most)

@@ -41,7 +41,9 @@ _LEAST_NOISE = 0.02
 def with_guards(options: Options) -> Options:
     """The defaults of the audit, the stand-ins, the trust region and the guard."""
     # A quorum below a majority asks for steps on fewer reports than stand-ins would ever allow.
-    stand_ins = options.aggregator == "geometric-median" and 2 * (options.quorum or options.asked) > options.asked
+    # A sample needs them whatever its quorum, or its liars could be a majority.
+    is_low = options.asked == options.agents >= 2 * (options.quorum or options.agents)
+    stand_ins = options.aggregator == "geometric-median" and not is_low
     # A step size above any preset's asks for large steps.
     max_kl = 0.0 if options.init is None else 0.5 if (options.step_size or 0) > 0.02 else 0.002
     audit = options.given("aggregator") is None and (options.agents > 2 or options.forever) and options.tolerate != 0
@@ -203,7 +205,7 @@ class FedReinforce(Algorithm):
             return state
         reports = self.defence.believable(reports)
         reported = reports.values["observation_mean"], reports.values["observation_variance"]
-        absent = self.defence.stand_ins(len(reports.agents))
+        absent = self.defence.absent_from(reports)
         return state._replace(moments=add_round(state.moments, *reported, self.options.scaling, absent))
 
     def spent(self, state: ServerState, steps: float) -> ServerState:

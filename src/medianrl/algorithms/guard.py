@@ -81,7 +81,9 @@ def reviewed(before: ServerState, after: ServerState, reports: Admitted, agents:
     if not is_holding:
         return after
     good = state_of(guard, "good")
-    after = after._replace(memory=state_of(good, "memory"), moments=state_of(good, "moments"))
+    after = after._replace(
+        memory=state_of(good, "memory"), moments=state_of(good, "moments"), own=state_of(good, "own")
+    )
     return _with_policy(after, good["params"], good["scaling"], int(good["version"]))
 
 
@@ -113,7 +115,7 @@ def _with_policy(state: ServerState, params: Floats, scaling: Floats, version: i
 
 def _snapshot(state: ServerState) -> State:
     own = {"params": state.params, "scaling": state.scaling, "version": np.array(version_of(state))}
-    return own | join_states({"memory": state.memory, "moments": state.moments})
+    return own | join_states({"memory": state.memory, "moments": state.moments, "own": state.own})
 
 
 def _records(stored: State, agents: int) -> State:

@@ -181,7 +181,7 @@ class PPO(FedReinforce):
     def _with_values(self, state: ServerState, reports: Admitted) -> ServerState:
         """With the scale of the critic's targets. Its last layer undoes the change (van Hasselt et al., 2016)."""
         reported = reports.values["value_mean"][:, None], reports.values["value_variance"][:, None]
-        earlier, absent = state_of(state.memory, "values"), self.defence.stand_ins(len(reports.agents))
+        earlier, absent = state_of(state.memory, "values"), self.defence.absent_from(reports)
         moments = add_round(earlier, *reported, absent=absent, memory=_VALUE_MEMORY)
         (mean,), (variance,) = moments["pooled"]
         (old_shift, old_scale), critic = state.memory["value_scaling"], state.memory["critic"].copy()

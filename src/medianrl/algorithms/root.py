@@ -88,6 +88,7 @@ class Root:
     def _play(self, episodes: int) -> Report:
         """A learner of segments plays one for each of the `episodes`."""
         player, request, owner = self._player, self._request, f"{self._name} {episodes}"
+        request = request if request.rows is None else request.of_row(0)
         is_counted, count = not self._name.startswith("guessed"), episodes if player.learner.plays_segments else 1
         if not player.learner.plays_segments:
             request = request._replace(episodes=range(request.episodes.start, request.episodes.start + episodes))

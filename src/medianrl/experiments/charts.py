@@ -189,7 +189,7 @@ def _tiled(title: str, titles: list[str], rules: Sequence[str], x: str, y: str) 
     corners = [(index % columns * _TILE[0], top + index // columns * _TILE[1]) for index in range(len(titles))]
     panels = []
     for name, (left, down) in zip(titles, corners, strict=True):
-        box = (left + 0.62) / width, 1 - (down + 1.95) / height, 2.45 / width, 1.65 / height
+        box = (left + 0.74) / width, 1 - (down + 1.95) / height, 2.33 / width, 1.65 / height
         panels.append(axes := figure.add_axes(box, xlabel=x, ylabel=y))
         shortened = name if len(name) <= 36 or "$" in name else f"{name[:20]}…{name[-15:]}"
         axes.set_title(for_figure(shortened), fontsize=9, y=1, weight="bold" if name == WORST else "normal")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from medianrl.core.arrays import Floats
-from medianrl.core.errors import InputError, unknown_name
+from medianrl.core.errors import InputError, refuse_unknown, unknown_name
 from medianrl.models.model import Policy
 from medianrl.storage.history import Columns
 from medianrl.storage.policy_file import load_policy
@@ -149,7 +149,7 @@ class Sweep(Manifest):
 
     @property
     def baseline(self) -> str:
-        return "the first policy" if self.score in _MEASURES else "the worst cell"
+        return "the untrained policy" if self.score in _MEASURES else "the worst cell"
 
     @property
     def scored(self) -> str:
@@ -246,6 +246,10 @@ class Sweep(Manifest):
 
     def load_policy(self, seed: int, policy: Any = None, /, **labels: Label) -> Policy:
         """A kept policy, of the one cell that has these labels. `policy` is the factory of a module of your own."""
+        refuse_unknown("axis", labels, axes := {axis.name: axis.labels for axis in self.axes})
+        for name, given in labels.items():
+            if given not in axes[name]:
+                raise InputError(f"{name}: {unknown_name('label', given, map(str, axes[name]))}")
         cells = [cell for cell in self.cells if labels.items() <= cell.labels.items()]
         if len(cells) != 1:
             raise InputError(f"labels: must pick one cell, and {cell_name(labels) or 'these'} pick {len(cells)}")

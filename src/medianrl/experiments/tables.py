@@ -99,9 +99,7 @@ def main_table(sweep: Sweep, matrices: Sequence[Matrix], comparison: Comparison)
     if any(chances):
         entries = [_Entry(f"{each.probability:.2f}", each.interval()) if each else _Entry("") for each in chances]
         columns.append(("improvement", entries))
-        caption += (
-            f" Improvement is the probability that a run scores above one of {comparison.against}, over all cells."
-        )
+        caption += f" Improvement is the probability that a run beats a run of {comparison.against} in the same cell."
     return _HEAD + _table(caption, _label(sweep), rules, columns)
 
 

@@ -11,7 +11,6 @@ import cloudpickle
 from medianrl.aggregators.rules import Mean, build_rule
 from medianrl.aggregators.steps import Composed
 from medianrl.algorithms.base import NO_STEP
-from medianrl.algorithms.defence import rule_name
 from medianrl.attacks.adversary import find_attack
 from medianrl.core import machine
 from medianrl.core.errors import NotApplicable, cause
@@ -27,7 +26,7 @@ from medianrl.training.evaluator import scored
 from medianrl.training.loop import start_plan
 from medianrl.training.plan import idle_options, make_plan
 from medianrl.training.run import Run
-from medianrl.training.summary import gave_nan
+from medianrl.training.summary import broken_piece
 from medianrl.transport.portable import FileCache, PortableOptions, portable_options
 from medianrl.transport.ray import RayPool
 
@@ -98,8 +97,8 @@ def run_trial(trial: Trial) -> Outcome:
                 run = start_plan(plan)
             if run.stopped == "interrupted":
                 return Outcome(FAILED, cause="KeyboardInterrupt")
-            if len(undefined := gave_nan(run.metrics, run.options)) and undefined.all():
-                return Outcome(FAILED, cause=f"{rule_name(run.options)} returned a NaN in every round")
+            if piece := broken_piece(run):
+                return Outcome(FAILED, cause=f"{piece} returned a NaN in every round")
             returns = plan.evaluator.returns(run.policy, run.peers, trial.evaluation_episodes)
     except Exception as error:
         return Outcome(FAILED, cause=cause(error))

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from medianrl.core.arrays import Floats, State
 from medianrl.core.errors import InputError, cause, unknown_name
@@ -133,10 +134,12 @@ def declared(piece: Any, name: str) -> Any:
 
 def checked_reals(owner: str, given: Any, shape: tuple[int, ...]) -> Floats:
     """What a user's code returned, as a new array."""
-    array = np.asarray(given)
+    array = _as_array(given)
     if array.shape != shape or array.dtype.kind not in "biuf":
         count = " x ".join(map(str, shape))
-        found = "None" if given is None else f"{array.dtype} of shape {array.shape}"
+        found = f"{array.dtype} of shape {array.shape}"
+        if array.dtype == object and not array.ndim:
+            found = "None" if given is None else f"a {type(given).__name__}"
         raise InputError(f"{owner}: must return {count} real numbers, not {found}")
     return array.astype(np.float64)
 
@@ -201,17 +204,26 @@ def is_long_form(owner: str, function: Callable[..., Any], *forms: str) -> bool:
 
 
 def copy_state(owner: str, state: Any) -> State:
-    """Check and copy the state that a user's code returned, in the form that a checkpoint gives back."""
-    if state is None:
-        return {}
-    if isinstance(state, Mapping) and all(isinstance(name, str) for name in state):
-        try:
-            arrays = {name: np.array(value, order="C") for name, value in state.items()}
-            if all(array.dtype.kind in "biuf" and array.itemsize <= 8 for array in arrays.values()):
-                return arrays
-        except ValueError:
-            pass
-    raise InputError(f"{owner}: its state must be a dict from names to numbers or numeric arrays")
+    return {name: array.copy() for name, array in as_state(owner, state).items()}
+
+
+def as_state(owner: str, state: Any) -> State:
+    """Check the state that a user's code returned, and give it in the form that a checkpoint gives back."""
+    refusal = f"{owner}: its state must be a dict from names to numbers or numeric arrays"
+    if not isinstance(state, Mapping | None):
+        raise InputError(refusal)
+    arrays = {name: _as_array(value) for name, value in (state or {}).items()}
+    for name, array in arrays.items():
+        if not isinstance(name, str) or array.dtype.kind not in "biuf" or array.itemsize > 8:
+            raise InputError(f"{refusal}, and {name!r} holds {type((state or {})[name]).__name__}")
+    return arrays
+
+
+def _as_array(given: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(given)
+    except ValueError:  # its parts differ in length
+        return np.array(None)
 
 
 def logged(name: Any, value: Any) -> dict[str, float]:

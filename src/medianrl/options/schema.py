@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
-from medianrl.core.errors import InputError, unknown_name
+from medianrl.core.errors import InputError, refuse_unknown, unknown_name
 from medianrl.options.parsing import Checked, Real, Whole, as_keyword_list, as_keywords, as_list, as_numbers, as_path
 
 MOST_EPISODES = MOST_ROUNDS = 10_000_000
@@ -261,4 +261,5 @@ class Options(Checked):
 
     def with_defaults(self, **values: Any) -> Self:
         """Fill in those of `values` that were not given."""
+        refuse_unknown("option", values, type(self).model_fields)
         return self.model_copy(update={name: value for name, value in values.items() if self.given(name) is None})

@@ -49,7 +49,7 @@ def encode_checkpoint(model: Model, progress: Progress) -> bytes:
     states = {"policy": {"params": server.params, "scaling": server.scaling}, "memory": server.memory}
     states |= {"rule": server.rule, "moments": server.moments, "agents": progress.agents, "attack": progress.attack}
     states |= {"constants": model.constants, "guard": server.guard}
-    states |= {"root": server.root, "last reports": server.last_reports}
+    states |= {"root": server.root, "last reports": server.last_reports, "own": server.own}
     tensors = {name: np.asarray(array, order="C") for name, array in join_states(states).items()}
     # The file sorts its tensors, and a user's code may depend on the order of its state.
     facts = {"architecture": model.describe(), "round": server.round, "tally": progress.tally._asdict()}
@@ -71,6 +71,6 @@ def _read(folder: Path) -> tuple[Policy, Progress]:
         params, scaling = state("policy").values()
         server = ServerState(facts["round"], params, scaling, state("memory"), state("rule"), state("moments"))
         server = server._replace(steps=facts.get("steps", 0.0), guard=state("guard"))
-        server = server._replace(root=state("root"), last_reports=state("last reports"))
+        server = server._replace(root=state("root"), last_reports=state("last reports"), own=state("own"))
         progress = Progress(server, state("agents"), state("attack"), Tally(**facts["tally"]))
         return checkpoint_policy(tensors, facts), progress

@@ -142,6 +142,8 @@ def resume_run(
             needed = plan.algorithm.start(policy.params, policy.scaling).memory.keys()
             if not needed <= progress.server.memory.keys():
                 raise InputError(f"{path}: its options name another algorithm or optimizer than its checkpoint has")
+            if asked.exploration and plan.algorithm.peers(progress.server):
+                raise InputError("exploration: cannot be changed where each agent keeps its own policy")
             with closing(connect(plan)) as transport:
                 return _run(plan, transport, progress, history, writer, callback)
 
@@ -169,8 +171,8 @@ def _adjusted(stored: Options, asked: Resumption, policy: Policy, progress: Prog
     """With a new step size or a new exploration."""
     server = progress.server
     if asked.step_size:
-        if owner := foreign_options(stored.algorithm).get("step_size"):
-            raise InputError(f"step_size: is an option of the algorithm {owner}, not of {stored.algorithm}")
+        if owners := foreign_options(stored.algorithm).get("step_size"):
+            raise InputError(f"step_size: is an option of {owners}, not of {stored.algorithm}")
         server = server._replace(guard=server.guard | {"pace": np.array(1.0)})
     if asked.exploration:
         model, params = single_network(policy, "exploration"), policy.params.copy()

@@ -161,7 +161,9 @@ def _with_defaults(kind: type[Algorithm], options: Options, task: Task, network:
         if options.hidden:
             raise InputError("hidden: a tabular MDP's policy is a table, without hidden layers")
 
-    options = kind.with_defaults(options, task).with_defaults(audit=False)
+    if not isinstance(filled := kind.with_defaults(options, task), Options):
+        raise InputError(f"algorithm {label(kind)}: with_defaults must return the options")
+    options = filled.with_defaults(audit=False)
 
     if options.audit and not kind.takes_audit:
         raise InputError(f"audit: needs the algorithm {algorithms_with('takes_audit')}")
@@ -192,8 +194,8 @@ def idle_options(options: Options, task: Task) -> dict[str, str]:
     """The options that can have no effect on this run, each with the reason."""
     options = with_algorithm(options, task)
     idle = {
-        name: f"is an option of the algorithm {owner}, not of {label(options.algorithm)}"
-        for name, owner in foreign_to(find_algorithm(options.algorithm)).items()
+        name: f"is an option of {owners}, not of {label(options.algorithm)}"
+        for name, owners in foreign_to(find_algorithm(options.algorithm)).items()
     }
     no_reals, unscaled = "the observations hold no real numbers", options.scale_observations is False
     new_softmax = options.init is None and not isinstance(task.actions, Box)

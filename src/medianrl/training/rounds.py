@@ -10,7 +10,7 @@ import numpy as np
 
 from medianrl.algorithms import participation
 from medianrl.algorithms.base import ServerState, Update
-from medianrl.algorithms.defence import Admitted, admit, middle
+from medianrl.algorithms.defence import RETURN_FIELDS, Admitted, admit, middle
 from medianrl.algorithms.guard import is_holding, reviewed, rollbacks_of, version_of
 from medianrl.algorithms.root import Root, played_so_far
 from medianrl.attacks.adversary import Corrupted, Target
@@ -20,6 +20,7 @@ from medianrl.core.messages import EXCUSES, NOT_ASKED, NOT_ENROLLED, Report, Req
 from medianrl.core.packing import pack
 from medianrl.envs.tabular import TabularTask
 from medianrl.models.model import Policy
+from medianrl.options.plugins import label
 from medianrl.options.schema import Options
 from medianrl.storage.agent_log import AgentRows, info_column, judge
 from medianrl.storage.checkpoint import Progress, Tally
@@ -106,7 +107,11 @@ def _look_until_done(plan: Plan, transport: Transport, before: Progress) -> _Loo
         request, segment = request._replace(version=version, rollbacks=rollbacks), segment or request.steps
         replies, learnt = plan.adversary.ask(transport.ask, request, asked, own)
         root = Root(plan.server_player, request, segment, dict(state.root))
-        recalled = participation.recalled(state.last_reports, asked) if state.last_reports else None
+        recalled = (
+            participation.recalled(state.last_reports, asked)
+            if participation.recalls(options) and state.last_reports
+            else None
+        )
         target = Target(algorithm.defence_in(request), state.rule, root, recalled)
         corrupted = plan.adversary.corrupt(
             request, replies.reports, attack, target, agents if is_sample else own, transport.ask
@@ -128,6 +133,7 @@ def _look_until_done(plan: Plan, transport: Transport, before: Progress) -> _Loo
         lost = reasons | lost
         if state.round != before.server.round:
             break
+    state = state.storable(f"algorithm {label(options.algorithm)}")
     agents = with_rows(agents, asked, own, options.agents) if is_sample else own
     progress = Progress(state, agents, attack, Tally(episodes, steps, tally.seconds, dict(dropped), False, sent))
     honest = _honest_reports(plan, request, replies.reports)
@@ -168,8 +174,11 @@ def _is_at_target(plan: Plan, looks: _Looks) -> bool:
     if options.target_return is None:
         return False
     reports = looks.honest or plan.algorithm.defence.believable(looks.reports)
-    voters = options.agents if participation.recalls(options) else options.asked
-    return reports.reach(options.target_return, voters if reports is looks.reports else len(reports.agents))
+    if reports is not looks.reports:
+        return reports.reach(options.target_return, len(reports.agents))
+    if last := looks.progress.server.last_reports:
+        reports = participation.recalled(last, reports.agents[:0])
+    return reports.reach(options.target_return, options.agents)
 
 
 def _update(
@@ -181,6 +190,9 @@ def _update(
         received = [admit(own, request, options.agents)._replace(root=fresh.root) for own in corrupted.received]
         return algorithm.update_peers(state, received), fresh
     if not participation.recalls(options):
+        if len(asked) < options.agents and options.target_return is not None:  # a sample alone must not end the run
+            _, last = participation.remembered(state.last_reports, asked, fresh.claims(), options.agents)
+            state = state._replace(last_reports=last)
         return algorithm.update(state, fresh), fresh
     reports, last = participation.remembered(state.last_reports, asked, fresh, options.agents)
     is_enough = len(fresh.agents) >= algorithm.defence.quorum and 2 * len(reports.agents) > options.agents
@@ -201,7 +213,7 @@ def _honest_reports(plan: Plan, request: Request, reports: Mapping[int, Report])
         return None
     liars = plan.adversary.attackers(request.round)
     agents = [agent for agent in reports if agent not in liars] or list(reports)
-    names = request.fields.keys() & {"mean_return", "episodes"}
+    names = request.fields.keys() & RETURN_FIELDS
     return Admitted(
         np.array(agents), {name: np.array([reports[agent][name] for agent in agents]) for name in names}, {}
     )

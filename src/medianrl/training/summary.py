@@ -13,7 +13,7 @@ from medianrl.algorithms.catalogue import ALGORITHMS, is_built_in
 from medianrl.algorithms.defence import rule_name
 from medianrl.core.errors import AgentFailure
 from medianrl.options.plugins import label
-from medianrl.options.schema import Options
+from medianrl.options.schema import OPTIMIZER_NAMES, Options
 from medianrl.storage.agent_log import AgentRows, info_column
 
 if TYPE_CHECKING:
@@ -77,6 +77,23 @@ def gave_nan(metrics: Mapping[str, Any], options: Options) -> Any:
     return np.isnan(metrics["gradient_norm"]) & ~held_back(metrics, options) if metrics else np.zeros(0, bool)
 
 
+def broken_piece(run: Run) -> str:
+    """The piece whose NaNs kept the run from taking any step, if there is one."""
+    metrics, options = run.metrics, run.options
+    if not metrics or not len(metrics["step_size"]) or metrics["step_size"].any():
+        return ""
+    if gave_nan(metrics, options).all():
+        return rule_name(options)
+    if options.outgoing is not None and "not finite" in run.dropped and not metrics["reports"].any():
+        return f"outgoing {label(options.outgoing)}"
+    if (
+        options.optimizer not in OPTIMIZER_NAMES
+        and ((metrics["gradient_norm"] > 0) & (metrics["gradient_norm"] < 1e100)).sum() > 1
+    ):
+        return f"optimizer {label(options.optimizer)}"
+    return ""
+
+
 _MOST_CAUSES, _FAILED_ROUNDS = 10, 3
 
 
@@ -131,6 +148,8 @@ def summarise(run: Run) -> tuple[dict[str, Any], str]:
     if run.dropped:
         lines.append("reports dropped: " + ", ".join(f"{count:,} {reason}" for reason, count in run.dropped.items()))
     skipped, unconverged = (int((metrics[name] == 0).sum()) for name in ("step_size", "converged"))
+    if piece := broken_piece(run):
+        lines.append(f"nothing was learnt: {piece} returned a NaN in every round")
     if below := int(held_back(metrics, run.options).sum()):
         lines.append(
             f"no step in {below} rounds, because of absences: fewer valid reports than the quorum of"

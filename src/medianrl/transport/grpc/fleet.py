@@ -17,6 +17,7 @@ from medianrl.core.messages import NO_BATCH, Fields, Replies, Report, Request
 from medianrl.envs.tabular import TabularTask
 from medianrl.envs.task import Task
 from medianrl.learners.outgoing import is_built_in
+from medianrl.learners.wrapping import wrapped
 from medianrl.models.ensemble import single_network
 from medianrl.models.model import Policy
 from medianrl.options.commands import MOST_AGENTS, Listening
@@ -41,6 +42,7 @@ class FleetTransport(Transport):
         self._task, self._algorithm, self._listening, self._discarded = task, algorithm, listening, Counter[str]()
         kind, names = type(algorithm.learner), {kind: name for name, kind in wire.LEARNERS.items()}
         outgoing, self._agents = options.outgoing, options.agents
+        self._extras = wrapped(algorithm.learner, options).takes()  # the wire has their order, and not their names
         if outgoing is not None and not is_built_in(outgoing):
             outgoing = wire.OWN + label(outgoing)[:100]
         settings = Settings(
@@ -75,7 +77,7 @@ class FleetTransport(Transport):
                 attendance.log(agent, f"had a message dropped as {faults[0]}")
             return not faults
 
-        arrays = [request.params, request.scaling, *request.extras.values()]
+        arrays = [request.params, request.scaling, *(request.extras[name] for name in self._extras)]
         body = wire.encode_request(request.round, request.episodes, arrays, steps=request.steps, look=request.look)
         read = _reader(self._server, request.fields, replies.failures, accept, declined.add)
         # Agents that lack the round's experience cannot make up a quorum, however long it is waited for.
