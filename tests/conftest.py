@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -20,10 +19,6 @@ os.environ.update(
     FLWR_DISABLE_UPDATE_CHECK="1",
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
 )
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or every collection would walk through PyTorch's and Ray's modules
 
 
 @pytest.fixture(scope="module")

@@ -101,15 +101,14 @@ def test_long_rows_have_the_median_of_their_short_copies(trap):
 
 
 def test_beside_a_tight_cluster_weiszfeld_still_converges():
-    """As when some agents' gradients have died away. Newton's method would take a hundred times as long."""
+    """As when some agents' gradients have died away. Newton's method is far slower on many rows."""
     rng, point = np.random.default_rng(0), np.empty(20)
     far, cluster = rng.normal(size=(40, 20)) + 0.5, 1e-5 * rng.normal(size=(40, 20))
     pull = np.linalg.norm((far / np.linalg.norm(far, axis=1, keepdims=True)).sum(axis=0))
     for scale in np.linspace(0.9, 1.1, 41):
         rows = np.vstack([far + (scale - 1), cluster[: int(pull)]])
         assert weiszfeld(rows, point)
-        offsets = rows - point
-        assert np.linalg.norm((offsets / np.linalg.norm(offsets, axis=1, keepdims=True)).sum(axis=0)) < 1e-7
+        np.testing.assert_allclose(point, newton.newton_median(rows, np.zeros(len(rows)))[0], rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
