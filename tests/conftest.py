@@ -33,6 +33,12 @@ def offline_home(tmp_path_factory):
         yield home
 
 
+@pytest.fixture(autouse=True)
+def blank_pictures(monkeypatch):
+    """Rendering them takes longer than most runs. The `trained` run's are real."""
+    monkeypatch.setattr("medianrl.storage.writer.write_png", lambda path, figure: path.touch())
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command in an empty folder, and returns its status, output and errors."""

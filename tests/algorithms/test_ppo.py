@@ -90,8 +90,7 @@ def test_no_return_is_claimed_before_an_episode_has_ended():
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "gymnasium:Pendulum-v1"])
 @pytest.mark.parametrize("attack", ["reward-flip", "backdoor"])
-def test_a_resumed_run_has_the_same_bits(tmp_path, monkeypatch, env, attack):
-    monkeypatch.setattr("medianrl.storage.writer.write_png", lambda path, figure: None)
+def test_a_resumed_run_has_the_same_bits(tmp_path, env, attack):
     options = SMALL | {"env": env, "horizon": 25, "steps_per_agent": 60, "byzantine": 1, "attack": attack}
     medianrl.train(**options, out=tmp_path, callback=lambda result: result.round == 4)
     resumed = medianrl.resume(tmp_path, workers=1)
@@ -170,8 +169,7 @@ def test_soap_takes_a_layer_too_wide_to_turn():
     assert state["matrices"].size < 3 * 10_000
 
 
-def test_noise_shrinks_once_however_often_a_run_is_stretched(tmp_path, monkeypatch):
-    monkeypatch.setattr("medianrl.storage.writer.write_png", lambda path, figure: None)
+def test_noise_shrinks_once_however_often_a_run_is_stretched(tmp_path):
     options = SMALL | {"env": "Pendulum-v1", "step_size": 1e-9, "steps_per_agent": 45}
     runs = [medianrl.train(**options, out=tmp_path)]
     runs += [medianrl.resume(tmp_path, steps_per_agent=steps, workers=1) for steps in (90, 180)]

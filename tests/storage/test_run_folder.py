@@ -152,7 +152,6 @@ def test_an_old_run_keeps_its_recipe_wherever_its_upgrade_is_cut_off(tmp_path, m
     folder, stages = shutil.copytree(OLD / "run-byzpg", tmp_path / "run"), []
     assert medianrl.train(folder / "options.toml", rounds=1).options.exploration == 0.25
     before = medianrl.load_run(folder)
-    monkeypatch.setattr(writer, "write_png", lambda path, figure: None)
     monkeypatch.setattr(writer, "write_whole", write)
     medianrl.resume(folder)
     assert [json.loads((stage / "run.json").read_text())["format"] for stage in stages[:4]] == [1, 1, 1, 2]

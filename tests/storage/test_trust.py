@@ -9,7 +9,6 @@ import pytest
 import tomli_w
 
 import medianrl
-from medianrl.storage import writer
 from medianrl.storage.layout import seal_toml
 
 MINE = """
@@ -57,7 +56,6 @@ def send(small, cli, tmp_path, monkeypatch):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     monkeypatch.setattr(sys, "path", [*filter(None, sys.path), str(tmp_path / "lib")])
-    monkeypatch.setattr(writer, "write_png", lambda path, figure: None)
     monkeypatch.chdir("work")
 
     def send(**options):

@@ -48,7 +48,6 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.setenv("grpc_proxy", f"http://{tools.free_address()}")
     for name in ("no_grpc_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("medianrl.storage.writer.write_png", lambda path, figure: None)  # slow, and tested elsewhere
     monkeypatch.setattr("medianrl.transport.grpc.client._LONGEST_PAUSE", 0.1)
     monkeypatch.setattr("medianrl.transport.grpc.client._STOP_CHECK", 0.05)
     made = Rig(tmp_path)

@@ -21,12 +21,6 @@ from medianrl.training import loop
 JOB = {"agents": 4, "episodes": 4, "rounds": 10, "momentum": 0.8, "optimizer": "adam", "byzantine": 1, "workers": 1}
 
 
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    """They take most of a small run's time."""
-    monkeypatch.setattr(writer, "write_png", lambda path, figure: path.touch())
-
-
 @pytest.fixture
 def half(cli):
     medianrl.train(**JOB, out="run", callback=lambda result: result.round == 5)

@@ -37,10 +37,10 @@ def working_files() -> dict[str, bytes]:
 
     def top(path: Path) -> Path | None:
         """The module or package that `path` is part of, if it is one to send."""
-        root = max(filter(path.is_relative_to, roots), key=lambda root: len(root.parts), default=None)
-        if not root or _is_installed(path) or path.is_relative_to(library):
+        if _is_installed(path) or path.is_relative_to(library):  # thousands are, and the search below is slow
             return None
-        return root / path.relative_to(root).parts[0]
+        root = max(filter(path.is_relative_to, roots), key=lambda root: len(root.parts), default=None)
+        return root and root / path.relative_to(root).parts[0]
 
     names = [name for name in list(sys.modules) if name.partition(".")[0] not in ("medianrl", "__main__")]
     loaded = (Path(file) for name in names if (file := getattr(sys.modules[name], "__dict__", {}).get("__file__")))
