@@ -1,5 +1,7 @@
 """The agents' critic, and Shampoo."""
 
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -11,7 +13,9 @@ from threadpoolctl import threadpool_limits
 import medianrl
 from medianrl.algorithms.optimizers import Shampoo
 from medianrl.core.messages import Request
+from medianrl.learners import critic
 from medianrl.learners.critic import refit
+from medianrl.learners.estimators import Estimator
 from medianrl.options.schema import Options
 from medianrl.training.plan import make_plan
 
@@ -107,3 +111,23 @@ def test_a_critic_that_is_fitted_to_some_steps_is_as_good():
     every, some = (gradients(20, critic=8, critic_steps=steps) for steps in (0, 12))
     assert not np.array_equal(every, some)
     assert some.mean() / some.std() > 0.8 * every.mean() / every.std()
+
+
+@pytest.mark.parametrize("features", [3, 16, 37])
+def test_differences_and_equations_follow_their_definitions(features):
+    rng, lengths, (gamma, trace) = np.random.default_rng(0), np.array([90, 1, 200, 7]), (0.9, 0.8)
+    seen, rewards = rng.normal(size=(200, 4, 5)).astype("f"), rng.normal(size=(200, 4)).astype("f")
+    weights, options = rng.normal(size=(2, features)), Options(horizon=200, trace=trace, gamma=gamma)
+    batch = SimpleNamespace(rewards=rewards, lengths=lengths, groups=np.array([[0, 0, 3], [1, 0, 1]]))
+    estimator = Estimator(*[0] * len(Estimator._fields))._replace(gamma=gamma, step_bonus=0.0)
+    differences, equations = critic.temporal_differences(batch, seen, weights, estimator, options)
+
+    projection, expected = critic._projection(5, features).reshape(6, -1)[:, :features], np.zeros_like(equations)
+    for episode, (group, length) in enumerate(zip([0, 0, 0, 1], lengths, strict=True)):
+        left = 1 - gamma ** (200 - np.arange(length))
+        now = (seen[:length, episode] @ projection[:5] + projection[5]).clip(0) * (left / left[0])[:, None]
+        changes, paid = now - gamma * np.vstack([now[1:], np.zeros(features)]), rewards[:length, episode]
+        assert_allclose(differences[:length, episode], paid - changes @ weights[group], atol=1e-4)
+        tails = np.triu(linalg.toeplitz((gamma * trace) ** np.arange(length))) @ np.c_[changes, paid]
+        expected[group] += (now.T @ tails).ravel()
+    assert_allclose(equations, expected, atol=1e-3)

@@ -12,20 +12,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from medianrl.aggregators.geometry import four_from
 from medianrl.core.arrays import Floats, Ints, Singles, State
 from medianrl.core.spaces import Discrete, Layout, Part
 from medianrl.core.streams import generator
-from medianrl.engine.compiling import kernel, one_thread, subroutine
+from medianrl.engine.compiling import inlined, kernel, one_thread, subroutine
+from medianrl.engine.lanes import WIDTH, filled, total
+from medianrl.engine.memory import broadcast, load, round_up, store
 from medianrl.learners.estimators import Estimator
 from medianrl.models.mlp import MLP
 from medianrl.models.model import Batch, Model
 from medianrl.models.module import Module
+from medianrl.models.passes import ABREAST, UNITS, four_units
 from medianrl.options.schema import Options
 
 # The share of its equations that a critic keeps from round to round, and their ridge per step.
 _KEPT, _RIDGE = 0.95, 1e-4
-_MOST_SAMPLES = 8192
+# So many are summed in float32, and those sums in float64.
+_SAMPLES = 128
+# Keeps the tail sum of an idle feature clear of denormal numbers, which are slow.
+_NOT_DENORMAL = 1e-18
 _CRITIC_LAYERS = (64, 64)
 
 
@@ -40,19 +45,17 @@ def temporal_differences(
     """The batch's temporal differences under each group's row of `critics`, and each group's new equations."""
     assert batch.rewards is not None
     features, differences = critics.shape[1], batch.rewards[: len(inputs)].copy()
-    equations, scratch = np.zeros((len(critics), features, features + 1)), np.empty((3, features + 1))
+    width, inputs = round_up(features, WIDTH), np.ascontiguousarray(inputs, np.float32)
+    weights = np.zeros((len(critics), width), np.float32)
+    weights[:, :features] = critics.clip(-1e38, 1e38)
+    columns = np.zeros((len(critics), round_up(features + 1, UNITS), round_up(width, ABREAST * WIDTH)))
+    scratch = np.zeros((2, (_SAMPLES + 2) * (width + WIDTH)), np.float32)
     fit = _projection(inputs.shape[2], features), _fading(estimator.gamma, options.horizon), options.trace, estimator
     for group, end in enumerate(batch.groups[:, 2].cumsum().tolist()):
-        first = end - batch.groups[group, 2]
-        stride = max(int(batch.lengths[first:end].sum()) // options.critic_steps, 1) if options.critic_steps else 1
-        at_once = max(_MOST_SAMPLES * stride // int(batch.lengths[first:end].max()), 1)
-        for start in range(first, end, at_once):
-            lengths = batch.lengths[start : min(start + at_once, end)]
-            samples = np.empty((2, (int(lengths.sum()) + stride // 2) // stride, features + 1))
-            _look_back(*fit, critics[group], start, lengths, stride, inputs, differences, scratch, samples)
-            with one_thread(), np.errstate(all="ignore"):
-                equations[group] += stride * (samples[0, :, :-1].T @ samples[1])
-    return differences, equations.reshape(len(critics), -1)
+        lengths = batch.lengths[(first := end - batch.groups[group, 2]) : end]
+        stride = max(int(lengths.sum()) // options.critic_steps, 1) if options.critic_steps else 1
+        _look_back(*fit, weights[group], features, first, lengths, stride, inputs, differences, scratch, columns[group])
+    return differences, columns[:, : features + 1, :features].mT.reshape(len(critics), -1)
 
 
 @one_thread()
@@ -69,86 +72,102 @@ def refit(state: State, fresh: Floats, features: int, usable: NDArray[np.bool_])
 
 
 @lru_cache(maxsize=4)
-def _projection(inputs: int, features: int) -> Floats:
+def _projection(inputs: int, features: int) -> Singles:
     """Rectified units, with their biases in the last row: a constant, each input and its negative, then random ones."""
     rng, plain = generator(0, "critic"), min(inputs, features // 4)
     projection = np.vstack([rng.normal(0, inputs**-0.5, (inputs, features)), rng.normal(0, 0.7, features)])
     axes = np.eye(inputs + 1, plain)
     projection[:, : 2 * plain + 1] = np.hstack([np.eye(inputs + 1, 1, -inputs), axes, -axes])
-    return projection
+    return np.pad(projection, [(0, 0), (0, -features % WIDTH)]).astype(np.float32).ravel()
 
 
 @lru_cache(maxsize=4)
-def _fading(gamma: float, horizon: int) -> Floats:
+def _fading(gamma: float, horizon: int) -> Singles:
     """Per step, the discounted time that is left, as a share of the first step's. All features fade with it."""
     left = np.cumsum(gamma ** np.arange(horizon))[::-1]
-    return np.asarray(left / left[0])
+    return np.asarray(left / left[0], np.float32)
 
 
 @kernel
 def _look_back(
-    projection: Floats,
-    fading: Floats,
+    projection: Singles,
+    fading: Singles,
     trace: float,
     estimator: Estimator,
-    weights: Floats,
+    weights: Singles,
+    count: int,
     first: int,
     lengths: Ints,
     stride: int,
     seen: Singles,
     rewards: Any,
-    scratch: Floats,
-    samples: Floats,
+    scratch: Singles,
+    columns: Floats,
 ) -> None:
-    """From each episode's end backwards, turn `rewards` into temporal differences.
+    """From each episode's end backwards, turn `rewards` into temporal differences under `count` features.
 
-    One step in every `stride` leaves its features and its tail sums in `samples`, for the equations.
+    One step in every `stride` is a sample: its features and its tail sums go into the equations' `columns`.
     """
-    features, gamma, steps, taken = len(weights), estimator.gamma, stride // 2, 0
-    now, later, tail = scratch[0], scratch[1], scratch[2]
+    steps, taken, row, gamma = stride // 2, 0, len(weights) + WIDTH, estimator.gamma
+    features, sums = scratch[0], scratch[1]
+    later, tail = features[_SAMPLES * row :], sums[_SAMPLES * row :]
     for index in range(len(lengths)):
-        later[:] = tail[:] = 0.0
+        later[:] = tail[:] = earned = 0.0
         for time in range(lengths[index] - 1, -1, -1):
-            _project(projection, seen[time, first + index], now)
+            fall = _step_back(projection, seen[time, first + index], later, tail, weights, fading[time], gamma, trace)
             reward = rewards[time, first + index] + estimator.step_bonus
-            tail[features] = reward + gamma * trace * tail[features]
-            rewards[time, first + index] = reward - _step_back(now, later, tail, weights, fading[time], gamma, trace)
+            rewards[time, first + index], earned = reward - fall, reward + gamma * trace * earned
             steps += 1
             if steps == stride:
-                for k in range(features + 1):
-                    samples[0, taken, k], samples[1, taken, k] = later[k], tail[k]
+                for at in range(0, len(weights), WIDTH):
+                    store(features, taken * row + at, load(later, at))
+                    store(sums, taken * row + at, load(tail, at))
+                sums[taken * row + count] = earned
                 steps, taken = 0, taken + 1
+            if taken == _SAMPLES:
+                _add_samples(features, sums, row, taken, stride, columns)
+                taken = 0
+    if taken:
+        _add_samples(features, sums, row, taken, stride, columns)
 
 
 @subroutine
-def _project(projection: Floats, seen: Singles, units: Floats) -> None:
-    """Four inputs at a time."""
-    start, last = projection[-1], len(seen) - 1
-    for first in range(0, len(seen), 4):
-        a, b, c, d = four_from(first, len(seen))
-        row_a, row_b, row_c, row_d = projection[a], projection[b], projection[c], projection[d]
-        x, y, z, w = (
-            seen[a],
-            seen[b] * (first + 1 <= last),
-            seen[c] * (first + 2 <= last),
-            seen[d] * (first + 3 <= last),
-        )
-        for k in range(len(start)):
-            units[k] = (units[k] if first else start[k]) + x * row_a[k] + y * row_b[k] + z * row_c[k] + w * row_d[k]
+def _add_samples(features: Singles, sums: Singles, row: int, taken: int, stride: int, columns: Floats) -> None:
+    """The engine's own product, since BLAS's last bits depend on its threads, which a worker thread cannot set."""
+    spare = features[(_SAMPLES + 1) * row :]
+    for at in range(0, columns.shape[1], ABREAST * WIDTH):
+        for first in range(0, len(columns), UNITS):
+            products = four_units(sums, first, 1, row, features, at, row, WIDTH, taken)
+            for k in range(UNITS * ABREAST):
+                store(spare, 0, products[k])
+                target = columns[first + k // ABREAST, at + k % ABREAST * WIDTH :]
+                for lane in range(WIDTH):
+                    target[lane] += stride * np.float64(spare[lane])
 
 
-@subroutine
+@inlined
 def _step_back(
-    units: Floats, later: Floats, tail: Floats, weights: Floats, fading: float, gamma: float, trace: float
+    projection: Singles,
+    seen: Singles,
+    later: Singles,
+    tail: Singles,
+    weights: Singles,
+    fading: float,
+    gamma: float,
+    trace: float,
 ) -> float:
     """Put this step's features in place of the `later` ones. Gives its value less the discounted next one."""
-    fall = 0.0
-    for k in range(len(weights)):
-        feature = (units[k] if units[k] > 0 else 0.0) * fading
-        change, later[k] = feature - gamma * later[k], feature
-        tail[k] = change + gamma * trace * tail[k]
-        fall += change * weights[k]
-    return fall
+    fall, width = filled(0.0), len(weights)
+    for at in range(0, width, WIDTH):
+        units = load(projection, len(seen) * width + at)
+        for k in range(len(seen)):
+            units = broadcast(seen, k) * load(projection, k * width + at) + units
+        feature = np.maximum(units, 0.0) * fading
+        change = feature - gamma * load(later, at)
+        store(later, at, feature)
+        store(tail, at, gamma * trace * load(tail, at) + (change + _NOT_DENORMAL))
+        fall = change * load(weights, at) + fall
+    return float(total(fall))
 
 
 def critic_for(model: Model) -> Model:

@@ -63,7 +63,7 @@ ABREAST = 2 * REGISTER_WIDTH // WIDTH
 
 
 @inlined
-def _four_units(
+def four_units(
     weights: Singles, at: int, across: int, down: int, rows: Singles, row: int, stride: int, beside: int, count: int
 ) -> tuple[Lanes, ...]:
     """Per unit and vector, the sum over k below `count` of a weight times a row.
@@ -102,7 +102,7 @@ def forward(network: Network, tape: Singles, start: int, tiles: int) -> None:
             source, target = tile + input_row * WIDTH, tile + output_row * WIDTH
             for group in range(stride // UNITS):
                 unit = group * UNITS
-                sums = _four_units(weights, offset + unit, 1, stride, tape, source, WIDTH, tile_size, inputs)
+                sums = four_units(weights, offset + unit, 1, stride, tape, source, WIDTH, tile_size, inputs)
                 for k in range(UNITS * ABREAST):
                     place = target + (unit + k // ABREAST) * WIDTH + k % ABREAST * tile_size
                     store(tape, place, sums[k] + broadcast(weights, bias + unit + k // ABREAST))
@@ -147,7 +147,7 @@ def backward(network: Network, sheet: Singles, columns: int, gradient: Floats, u
             column = index * ABREAST * WIDTH
             for group in range(round_up(inputs, UNITS) // UNITS):
                 at = offset + group * UNITS * stride
-                sums = _four_units(weights, at, stride, 1, sheet, above + column, SHEET_STRIDE, WIDTH, outputs)
+                sums = four_units(weights, at, stride, 1, sheet, above + column, SHEET_STRIDE, WIDTH, outputs)
                 for k in range(UNITS * ABREAST):
                     place = below + (group * UNITS + k // ABREAST) * SHEET_STRIDE + column + k % ABREAST * WIDTH
                     activation = load(sheet, place)
