@@ -78,9 +78,7 @@ def run(arguments):
         for count, size in [(10, 400), (100, 10_000)]:
             rows, liars = reports(count, size), 1 if peer == "MDA" and count > 10 else 3 * count // 10
             context = Context(np.arange(count), 1, liars)
-            call = (
-                partial(STEPS[name](), rows, context) if name in STEPS else partial(build_rule(name), rows, context, {})
-            )
+            call = partial(STEPS[name]() if name in STEPS else build_rule(name), rows, context, {})
             ours, theirs = seconds(call), peer_seconds(getattr(peers, peer)(*given(liars)), rows)
             cells += [1e3 * ours, theirs / ours]
         row(name.partition("(")[0], *cells)
