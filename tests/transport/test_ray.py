@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -195,8 +195,10 @@ def test_a_run_survives_a_worker_and_a_node_within_the_callers_connection(cluste
             (worker,) = workers_of(cluster.head_node)
             worker.kill()
         if result.round == 20:
-            assert workers_of(cluster.second)
+            (worker,) = workers_of(cluster.second)
             cluster.remove_node(cluster.second, allow_graceful=False)
+            with suppress(psutil.NoSuchProcess):  # or it would answer for another second, and see the run out
+                worker.kill()
 
     options = {"rounds": 40, "byzantine": 3, "attack": "random-action"}
     with ray.init(cluster.address):
