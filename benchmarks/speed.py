@@ -1,4 +1,4 @@
-"""Time every feature, and print Markdown tables. `make bench` installs the peers and runs it all, in about 20 minutes."""
+"""Time every feature, and print Markdown tables. `make bench` installs the peers and runs it all, in 20 minutes."""
 
 import argparse
 import os
