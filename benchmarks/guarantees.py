@@ -15,7 +15,7 @@ from medianrl.attacks.adversary import ATTACKS
 DELTA = 0.05
 
 
-def _mean(defence, rows, agents, round, state):
+def _mean(defence, rows, agents, round, state, episodes=1, root=None):
     return Aggregate((rows / len(rows)).sum(axis=0), None, state), {}
 
 
