@@ -81,12 +81,12 @@ def test_help(cli, capsys):
 
 @pytest.mark.slow
 def test_the_median_holds_where_the_mean_collapses(cli):
-    status, out, _ = cli("reproduce", "--env", "CartPole-v1", "--seeds", 2, "--out", "results", "--json")
+    status, out, _ = cli("reproduce", "--env", "CartPole-v1", "--seeds", 4, "--out", "results", "--json")
     result, finals = (
         json.loads(out),
         np.genfromtxt("results/results.csv", None, delimiter=",", names=True, encoding="utf-8"),
     )
-    assert (status, len(result["results"]), len(finals)) == (0, 6, 12)
+    assert (status, len(result["results"]), len(finals)) == (0, 6, 24)
     for row in result["results"]:
         own = finals[(finals["aggregator"] == row["aggregator"]) & (finals["attack"] == row["attack"])]
         assert row["return"] == pytest.approx(stats.trim_mean(own["return_"], 0.25))
