@@ -9,6 +9,9 @@ TESTERS = $(shell $(BIN)/python -c "import os; print(os.process_cpu_count() + 1)
 demo: .venv/product
 	$(BIN)/medianrl reproduce --env CartPole-v1 --seeds 3
 
+# Idle threads of BLAS and PyTorch would spin, on the cores that other tests need.
+test: export OPENBLAS_THREAD_TIMEOUT = 4
+test: export OMP_WAIT_POLICY = passive
 # The tests start hundreds of processes, which would each compile the source again where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/dev
 	$(BIN)/python -m compileall -q src
