@@ -39,7 +39,7 @@ class ServerState(NamedTuple):
     root: State = {}  # noqa: RUF012
     """Of the episodes that a rule has the server play."""
     last_reports: State = {}  # noqa: RUF012
-    """If only some agents are asked in a round."""
+    """If only some agents are asked in a round: whole reports to recall, or else just the returns that they claimed."""
     own: State = {}  # noqa: RUF012
     """For a user's subclass, whose names must not clash with those in `memory`."""
 

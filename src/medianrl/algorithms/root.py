@@ -52,6 +52,11 @@ class Root:
     def look(self) -> int:
         return self._request.look
 
+    @property
+    def _played(self) -> Request:
+        """Of several policies, the first."""
+        return self._request if self._request.rows is None else self._request.of_row(0)
+
     def of_row(self, row: int) -> Root:
         """For one of several policies."""
         return self._other(f"{self._name} {row}", self._request.of_row(row))
@@ -67,7 +72,7 @@ class Root:
 
     @cached_property
     def policy(self) -> Policy:
-        return Policy(self._player.learner.model, self._request.params, self._request.scaling)
+        return Policy(self._player.learner.model, self._played.params, self._played.scaling)
 
     def gradient(self, episodes: int) -> Floats:
         if (
@@ -87,8 +92,7 @@ class Root:
 
     def _play(self, episodes: int) -> Report:
         """A learner of segments plays one for each of the `episodes`."""
-        player, request, owner = self._player, self._request, f"{self._name} {episodes}"
-        request = request if request.rows is None else request.of_row(0)
+        player, request, owner = self._player, self._played, f"{self._name} {episodes}"
         is_counted, count = not self._name.startswith("guessed"), episodes if player.learner.plays_segments else 1
         if not player.learner.plays_segments:
             request = request._replace(episodes=range(request.episodes.start, request.episodes.start + episodes))

@@ -107,11 +107,7 @@ def _look_until_done(plan: Plan, transport: Transport, before: Progress) -> _Loo
         request, segment = request._replace(version=version, rollbacks=rollbacks), segment or request.steps
         replies, learnt = plan.adversary.ask(transport.ask, request, asked, own)
         root = Root(plan.server_player, request, segment, dict(state.root))
-        recalled = (
-            participation.recalled(state.last_reports, asked)
-            if participation.recalls(options) and state.last_reports
-            else None
-        )
+        recalled = participation.recalled(state.last_reports, asked) if "gradient" in state.last_reports else None
         target = Target(algorithm.defence_in(request), state.rule, root, recalled)
         corrupted = plan.adversary.corrupt(
             request, replies.reports, attack, target, agents if is_sample else own, transport.ask

@@ -148,15 +148,15 @@ def summarise(run: Run) -> tuple[dict[str, Any], str]:
     if run.dropped:
         lines.append("reports dropped: " + ", ".join(f"{count:,} {reason}" for reason, count in run.dropped.items()))
     skipped, unconverged = (int((metrics[name] == 0).sum()) for name in ("step_size", "converged"))
-    if piece := broken_piece(run):
-        lines.append(f"nothing was learnt: {piece} returned a NaN in every round")
     if below := int(held_back(metrics, run.options).sum()):
         lines.append(
             f"no step in {below} rounds, because of absences: fewer valid reports than the quorum of"
             f" {run.options.quorum}" + ", or too few that agree" * ("stand_ins" in metrics)
         )
     measuring = run.options.init is not None and run.options.scale_observations  # a warm start's first round
-    if "recalled" in metrics and skipped > below:
+    if piece := broken_piece(run):
+        lines.append(f"no step in {skipped} rounds: {piece} returned a NaN")
+    elif "recalled" in metrics and skipped > below:
         lines.append(f"no step in {skipped - below} rounds, until enough of the fleet had been heard")
     elif skipped > below + bool(measuring) and "guaranteed_gain" not in last:
         cause = "the aggregate or the step was not finite"
