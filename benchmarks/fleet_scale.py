@@ -15,15 +15,18 @@ from fleet_tools import free_address, is_listening, python, wait_until
 import medianrl
 from medianrl.options.commands import Joining
 from medianrl.options.schema import Options
+from medianrl.storage.agent_folder import AgentFolder
 from medianrl.transport.grpc import wire
 from medianrl.transport.grpc.agent import Agent
 from medianrl.transport.grpc.certificates import load_identity
 from medianrl.transport.grpc.client import open_channel
+from medianrl.transport.grpc.sites import Environment
 
 
 async def attend(address, keys, agent):
     """`join`'s agent, on a coroutine. With `join` itself, three threads an agent would swamp one machine."""
-    member = Agent(agent, Options(agents=1), Joining(workers=1), lambda round, mean_return: None)
+    site = Environment(Options(agents=1), workers=1)
+    member = Agent(site, Joining(), AgentFolder(None), lambda round, mean_return: None)
     async with open_channel(address, load_identity(keys / f"agent-{agent}", "agent"), 2**20, grpc.aio) as channel:
         stream = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")(wait_for_ready=True)
         await stream.write(member.hello)
@@ -53,10 +56,12 @@ def main():
     with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
         keys, address = medianrl.credentials(Path(root) / "keys", agents=asked.agents).folder, free_address()
         crowds = [
-            stack.enter_context(python(__file__, "--crowd", address, keys, first, asked.processes, asked.agents))
+            stack.enter_context(
+                python(__file__, "--crowd", address, keys, first, asked.processes, asked.agents, log=None)
+            )
             for first in range(asked.processes)
         ]
-        run = medianrl.serve(listen=address, credentials=keys / "server", deadline=120, **options)
+        run = medianrl.serve(listen=address, credentials=keys / "server", deadline=120, patience=120, **options)
         statuses = [process.wait(120) for process in crowds]
     metrics = run.metrics
     print(f"{len(metrics['round'])} rounds with {metrics['reports'].min()} to {metrics['reports'].max()} reports")

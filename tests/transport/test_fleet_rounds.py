@@ -5,6 +5,7 @@ import itertools
 import runpy
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -347,6 +348,13 @@ def test_certified_steps_count_the_absent_as_faulty(rig):
     metrics = rig.serve(env="bandit", algorithm="certified", rounds=1, quorum=2, deadline=0.2).metrics
     assert (metrics["reports"][0], metrics["withstands"][0]) == (2, 0)
     assert metrics["exact_gain"][0] >= metrics["guaranteed_gain"][0] > 0
+
+
+@pytest.mark.slow
+def test_agents_on_coroutines_all_report():
+    """The benchmark builds its agents by hand, so it breaks unnoticed when their parts change."""
+    words = [sys.executable, BENCHMARKS / "fleet_scale.py", "--agents", "2", "--rounds", "2", "--processes", "1"]
+    assert "2 rounds with 2 to 2 reports" in subprocess.check_output(words, text=True)
 
 
 @pytest.mark.slow
