@@ -81,7 +81,7 @@ def naming():
 
 def near_half():
     """The swingup preset with the largest minorities: the median sampled return of 3 seeds under each attack."""
-    for attack in ATTACKS:
+    for attack in (name for name in ATTACKS if name != "boundary-split"):  # which needs discrete actions
         medians = []
         for agents in (9, 21):
             options = {"preset": "swingup", "agents": agents, "byzantine": agents // 2, "attack": attack}

@@ -107,6 +107,23 @@ def test_an_agent_that_loses_its_connection_keeps_its_episodes(rig, monkeypatch)
     assert rounds == [1, 2, 3, 4]
 
 
+def test_an_agent_that_is_put_out_as_it_joins_hears_why(rig, monkeypatch):
+    expect = Attendance.expect
+
+    def expect_and_end(attendance, agent):
+        expect(attendance, agent)
+        monkeypatch.setattr(Attendance, "expect", expect)
+        stream = attendance.present[agent]
+        stream.task.get_loop().call_soon(stream.end, grpc.StatusCode.PERMISSION_DENIED, "not today")
+
+    monkeypatch.setattr(Attendance, "expect", expect_and_end)
+    server = rig.serving(agents=1, rounds=1, patience=20)
+    with rig.puppet(0) as puppet, pytest.raises(grpc.RpcError, match="not today"):
+        list(puppet.calls())
+    rig.join(0)
+    server.result(30)
+
+
 @pytest.mark.slow
 def test_both_ends_notice_a_connection_that_falls_silent(rig, caplog):
     """Neither would within the patience, if it kept the timeout of a long deadline."""

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
@@ -183,6 +184,9 @@ class Server:
         if mismatch:
             return self._refuse(agent, _Code.FAILED_PRECONDITION, mismatch, kind="spaces")
 
+        # Now, while nothing can end the stream. If a first write were cancelled, gRPC could send no status after it.
+        with suppress(grpc.aio.InternalError):  # it has just broken, which the next write finds too
+            await context.send_initial_metadata(())
         if (earlier := self.attendance.present.get(agent)) and not earlier.ending:
             if not self._may_take_over(agent):
                 return self._refuse(agent, _Code.UNAVAILABLE, "its certificate is taken over too often")
