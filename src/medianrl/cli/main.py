@@ -1,14 +1,16 @@
 """The `medianrl` command."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from importlib import import_module
 
 from medianrl.core import __version__
 from medianrl.core.errors import AgentFailure, InputError, unknown_name
-from medianrl.core.garbage import exempt_libraries
 
 # Each command's module and summary. The module has a function of the command's name, from a Parser to a Result.
 COMMANDS = {
@@ -34,9 +36,18 @@ COMMANDS = {
 
 def program() -> int:
     """The entry point of the installed command: `main`, with settings that affect the whole process."""
-    exempt_libraries()
+    # Searching the libraries' objects for garbage, as they load and again at exit, would take a fifth of a short run.
+    gc.callbacks.append(partial(_freeze_after_imports, set()))
+    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     return main()
+
+
+def _freeze_after_imports(module_counts: set[int], phase: str, info: object) -> None:
+    """A garbage collector's callback: if modules have been imported, exempt all existing objects from collection."""
+    if len(sys.modules) not in module_counts:
+        module_counts.add(len(sys.modules))
+        gc.freeze()
 
 
 def main(words: list[str] | None = None) -> int:

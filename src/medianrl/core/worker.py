@@ -20,7 +20,6 @@ from typing import IO, Any
 import cloudpickle
 
 from medianrl.core.errors import InputError, cause
-from medianrl.core.garbage import exempt_libraries
 
 Service = Callable[[], AbstractContextManager[Callable[[Any], Any]]]
 """Opens what a worker keeps between items, and gives the function from an item to its result."""
@@ -232,6 +231,5 @@ def _serve(responder: Responder) -> None:
 
 
 if __name__ == "__main__":
-    exempt_libraries()
     with closing(Responder()) as own_end:
         _serve(own_end)
