@@ -206,7 +206,8 @@ def test_no_step_gains_less_than_its_guarantee(attack):
 @pytest.mark.parametrize("variant", ["epsilon = 0", "mean"])
 def test_the_same_check_catches_a_broken_server(variant):
     assert guarantees.check_steps(variant, "gaussian", runs=10).violating_runs >= 3
-    assert guarantees.check_steps(variant, "adaptive", runs=1).steps <= 3  # which calls the broken rule too
+    # This attack calls the broken rule too, and keeps the mean from stepping.
+    assert guarantees.check_steps(variant, "adaptive", runs=1).steps == (0 if variant == "mean" else 3)
 
 
 @pytest.mark.parametrize(("byzantine", "attack"), [(4, "silent"), (10, "sign-flip(scale=1e300)")])
